@@ -1,7 +1,7 @@
 //! Plans the batched matrix product that MLA and the triangle update share.
 
 use ferrokern_kernels::matmul::*;
-use ferrokern_kernels::{GEMM_ROWS, GEMM_STEP, Sizes, TensorMap};
+use ferrokern_kernels::{GEMM_ROWS, GEMM_STEP, OUTBOX_ROWS, Sizes, TensorMap};
 
 use crate::plan::Planner;
 use crate::{DType, Result, View};
@@ -68,18 +68,23 @@ impl Matmul<'_> {
         let maps = HopperMaps {
             a: operand_map(&self.a, a_transposed),
             b: self.b.each_ref().map(|b| operand_map(b, b_transposed)),
-            c: operand_map(&self.c, false),
+            c: result_map(&self.c),
         };
         let params = HopperParams { sizes, scale: self.scale, shares_b: self.b[0].shape.len() == 2 };
         planner.launch_persistent(kernel, [sizes.tiles([GEMM_ROWS, width]), 1], maps, params)
     }
 }
 
-/// The map of a Hopper product's operand or result, whose last two dimensions are a matrix.
+/// The map of a Hopper product's operand, whose last two dimensions are a matrix.
 pub fn operand_map(view: &View, transposed: bool) -> TensorMap {
     let mut axes = Vec::from_iter((0..view.shape.len()).rev());
     if transposed {
         axes.swap(0, 1);
     }
     crate::tma::tensor_map(view, &axes, GEMM_STEP)
+}
+
+/// The map of its result.
+pub fn result_map(view: &View) -> TensorMap {
+    TensorMap { panel_rows: OUTBOX_ROWS, ..operand_map(view, false) }
 }

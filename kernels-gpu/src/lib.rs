@@ -38,4 +38,4 @@ pub use dtype::DType;
 pub use launch::{Arguments, Block, Kernel, Maps};
 pub use sequences::Sequences;
 pub use tensor::Tensor;
-pub use tile::{GEMM_ROWS, GEMM_STEP, Sizes};
+pub use tile::{GEMM_ROWS, GEMM_STEP, OUTBOX_ROWS, Sizes};

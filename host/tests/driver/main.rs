@@ -72,7 +72,7 @@ fn gpus_that_will_not_do_are_refused(mock: &Mock) {
         (0, 0, "sees no GPU"),
         (11080, 0, "the driver is for CUDA 11.8, but 12.0 is needed"),
         (12000, 2, "Mock has compute capability 7.5, but 8.0 is needed"),
-        (12000, 3, "there is no GPU number 3"),
+        (12000, 4, "there is no GPU number 4"),
     ] {
         mock.variable("VERSION").store(version, Relaxed);
         let error = Device::cuda(ordinal).unwrap_err();
@@ -120,6 +120,14 @@ fn a_failure_is_typed_and_the_next_call_works(mock: &Mock, gpu: &Device) {
     }
 }
 
+fn launches_overlap_only_on_hopper_with_a_driver_that_captures_them(mock: &Mock, old: &[Device; 2]) {
+    mock.variable("VERSION").store(12030, Relaxed);
+    let new = Device::cuda(3).unwrap();
+    for (gpu, overlaps) in [(&old[0], false), (&old[1], false), (&new, true), (&new.clone().general_only(), true)] {
+        assert_eq!(mock.count("EARLY_LAUNCHES", || _ = run(mock, gpu).unwrap()) > 0, overlaps);
+    }
+}
+
 /// One test, since the driver's state is the process's.
 #[test]
 fn the_driver_is_used_by_its_rules() {
@@ -131,4 +139,5 @@ fn the_driver_is_used_by_its_rules() {
     gpus.iter().for_each(|gpu| kernels_load_once_from_any_thread(&mock, gpu));
     foreign_memory_never_reaches_a_kernel(&mock, &gpus);
     a_failure_is_typed_and_the_next_call_works(&mock, &gpus[0]);
+    launches_overlap_only_on_hopper_with_a_driver_that_captures_them(&mock, &gpus);
 }

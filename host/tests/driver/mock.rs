@@ -1,4 +1,4 @@
-//! A stand-in for `libcuda` with three GPUs, whose memory is the host's and whose kernels do nothing.
+//! A stand-in for `libcuda` with four GPUs, whose memory is the host's and whose kernels do nothing.
 //!
 //! It holds its callers to the rules in `cuda.h` on contexts, launches and tensor maps.
 
@@ -20,7 +20,7 @@ const INVALID_CONTEXT: u32 = 201;
 const NO_BINARY_FOR_GPU: u32 = 209;
 
 /// Each GPU's compute capability, multiprocessors, and the most shared memory that a block may have.
-const GPUS: [[i32; 4]; 3] = [[9, 0, 132, 227 << 10], [8, 6, 8, 99 << 10], [7, 5, 40, 64 << 10]];
+const GPUS: [[i32; 4]; 4] = [[9, 0, 132, 227 << 10], [8, 6, 8, 99 << 10], [7, 5, 40, 64 << 10], [9, 0, 114, 227 << 10]];
 
 /// 0 stands for a machine with no GPU.
 #[unsafe(no_mangle)]
@@ -34,6 +34,9 @@ pub static LAUNCH_STATUS: AtomicI32 = AtomicI32::new(0);
 pub static LOADS: AtomicI32 = AtomicI32::new(0);
 #[unsafe(no_mangle)]
 pub static LAUNCHES: AtomicI32 = AtomicI32::new(0);
+/// Those that may start before the earlier kernel ends.
+#[unsafe(no_mangle)]
+pub static EARLY_LAUNCHES: AtomicI32 = AtomicI32::new(0);
 /// Calls that wait for the GPU, or allocate.
 #[unsafe(no_mangle)]
 pub static STALLS: AtomicI32 = AtomicI32::new(0);
@@ -45,9 +48,21 @@ thread_local! {
     static CONTEXT: Cell<usize> = const { Cell::new(0) };
 }
 
+/// A module, which is also its one function.
 pub struct Function {
     context: usize,
     shared_bytes: i32,
+    waits: bool,
+}
+
+#[repr(C)]
+pub struct LaunchConfig {
+    grid: [i32; 3],
+    block: [i32; 3],
+    shared_bytes: i32,
+    stream: usize,
+    attributes: usize,
+    attribute_count: u32,
 }
 
 fn demand(holds: bool, otherwise: u32) -> u32 {
@@ -118,24 +133,29 @@ driver! {
         SUCCESS
     }
 
-    cuModuleLoadDataEx(module: *mut usize, image: *const c_char, _: u32, _: usize, _: usize) {
+    cuModuleLoadDataEx(module: *mut *mut Function, image: *const c_char, _: u32, _: usize, _: usize) {
         LOADS.fetch_add(1, Relaxed);
-        let needs_hopper = CStr::from_ptr(image).to_string_lossy().contains(".target sm_90a");
-        match CONTEXT.get() {
-            0 => INVALID_CONTEXT,
-            context => answer(module, context) | demand(!needs_hopper || GPUS[context - 1][0] == 9, NO_BINARY_FOR_GPU),
+        let (context, ptx) = (CONTEXT.get(), CStr::from_ptr(image).to_string_lossy());
+        if context == 0 {
+            return INVALID_CONTEXT;
         }
+        let waits = ptx.lines().any(|line| line.trim() == "griddepcontrol.wait;");
+        let runs = if ptx.contains(".target sm_90") { GPUS[context - 1][0] == 9 } else { !waits };
+        answer(module, Box::into_raw(Box::new(Function { context, shared_bytes: 48 << 10, waits })))
+            | demand(runs, NO_BINARY_FOR_GPU)
     }
-    cuModuleGetFunction(function: *mut *mut Function, context: usize, _: usize) {
-        answer(function, Box::into_raw(Box::new(Function { context, shared_bytes: 48 << 10 })))
-    }
+    cuModuleGetFunction(function: *mut usize, module: usize, _: usize) { answer(function, module) }
     cuFuncSetAttribute(function: &mut Function, _: u32, shared_bytes: i32) {
         function.shared_bytes = shared_bytes;
         demand(shared_bytes <= GPUS[function.context - 1][3], INVALID_VALUE)
     }
-    cuLaunchKernel(function: &Function, blocks: i32, _: u32, _: u32, threads: u32, _: u32, _: u32, shared_bytes: i32) {
+    cuLaunchKernelEx(config: &LaunchConfig, function: &Function) {
         LAUNCHES.fetch_add(1, Relaxed);
-        let fits = blocks > 0 && (1..=1024).contains(&threads) && shared_bytes <= function.shared_bytes;
+        EARLY_LAUNCHES.fetch_add(config.attribute_count as i32, Relaxed);
+        let fits = config.grid[0] > 0
+            && (1..=1024).contains(&config.block[0])
+            && config.shared_bytes <= function.shared_bytes
+            && (config.attribute_count == 0 || function.waits);
         demand(function.context == CONTEXT.get(), INVALID_CONTEXT)
             | demand(fits, INVALID_VALUE)
             | LAUNCH_STATUS.load(Relaxed) as u32

@@ -37,12 +37,26 @@ macro_rules! kernel {
                     out(reg64) maps,
                     options(pure, nomem, nostack),
                 );
+                $crate::arch::follow_earlier_launch(&*maps);
                 $crate::arch::enter($function, &*maps, &arguments.params);
             }
         }
     )*};
 }
 pub(crate) use kernel;
+
+/// Waits until the stream's earlier kernel has finished and its writes show, and lets the next one move in meanwhile.
+///
+/// On Hopper every launch may start that early, so this comes before a kernel's first access to global memory. Only
+/// sm_90 has the instructions: `build-ptx` makes comments of them in the general tier, and the host revives them.
+#[cfg(target_arch = "nvptx64")]
+pub fn follow_earlier_launch<M>(maps: &M) {
+    for offset in (0..size_of::<M>()).step_by(size_of::<super::TensorMap>()) {
+        ptx!("prefetch.tensormap [{}];", in(reg64) core::ptr::from_ref(maps).addr() + offset);
+    }
+    ptx!("griddepcontrol.wait;");
+    ptx!("griddepcontrol.launch_dependents;");
+}
 
 /// Runs one thread of a kernel, and leaves the marker from which `build-ptx` writes its launch bounds.
 pub fn enter<M, P, B: crate::Block>(function: impl Fn(&M, &P, &B), maps: &M, params: &P) {

@@ -1,8 +1,8 @@
 //! The product in 16 bits on Hopper: persistent blocks, each with one producer and two consumer warpgroups.
 
 use crate::arch::{Bf16, F16, Half, kernel};
-use crate::tile::{GEMM_ROWS, GEMM_STEP, GEMM_TEAMS, GEMM_THREADS, GemmStage, Origin, Ring, Tile, gemm_roles};
-use crate::{Block, Maps, Sizes, TensorMap};
+use crate::tile::{GEMM_ROWS, GEMM_STEP, GemmShared, GemmStage, Origin, Outbox, gemm_roles};
+use crate::{Maps, Sizes, TensorMap};
 
 /// Tensor maps of the Hopper product, with their axes innermost first.
 #[derive(Clone, Copy, Debug)]
@@ -42,33 +42,23 @@ macro_rules! variants {
 }
 
 variants! {
-    MATMUL_HOPPER_BF16_256 = Bf16, 256, 3, false, false;
-    MATMUL_HOPPER_BF16_AT_192 = Bf16, 192, 4, true, false;
-    MATMUL_HOPPER_BF16_AT_256 = Bf16, 256, 3, true, false;
-    MATMUL_HOPPER_BF16_BT_192 = Bf16, 192, 4, false, true;
-    MATMUL_HOPPER_BF16_BT_256 = Bf16, 256, 3, false, true;
-    MATMUL_HOPPER_F16_256 = F16, 256, 3, false, false;
-    MATMUL_HOPPER_F16_AT_192 = F16, 192, 4, true, false;
-    MATMUL_HOPPER_F16_AT_256 = F16, 256, 3, true, false;
-    MATMUL_HOPPER_F16_BT_192 = F16, 192, 4, false, true;
-    MATMUL_HOPPER_F16_BT_256 = F16, 256, 3, false, true;
-}
-
-#[repr(C)]
-struct Shared<T, S, const WIDTH: usize, const STAGES: usize> {
-    ring: Ring<S, STAGES>,
-    staging: [Tile<T, 64, WIDTH>; GEMM_TEAMS],
-}
-
-impl<T, S, const WIDTH: usize, const STAGES: usize> Block for Shared<T, S, WIDTH, STAGES> {
-    const THREADS: u32 = GEMM_THREADS;
+    MATMUL_HOPPER_BF16_256 = Bf16, 256, 4, false, false;
+    MATMUL_HOPPER_BF16_AT_192 = Bf16, 192, 5, true, false;
+    MATMUL_HOPPER_BF16_AT_256 = Bf16, 256, 4, true, false;
+    MATMUL_HOPPER_BF16_BT_192 = Bf16, 192, 5, false, true;
+    MATMUL_HOPPER_BF16_BT_256 = Bf16, 256, 4, false, true;
+    MATMUL_HOPPER_F16_256 = F16, 256, 4, false, false;
+    MATMUL_HOPPER_F16_AT_192 = F16, 192, 5, true, false;
+    MATMUL_HOPPER_F16_AT_256 = F16, 256, 4, true, false;
+    MATMUL_HOPPER_F16_BT_192 = F16, 192, 5, false, true;
+    MATMUL_HOPPER_F16_BT_256 = F16, 256, 4, false, true;
 }
 
 /// A tile is `WIDTH` columns, or `SQUARES` squares, wide.
 fn matmul<T: Half, const WIDTH: usize, const SQUARES: usize, const STAGES: usize, const AT: bool, const BT: bool>(
     maps: &HopperMaps,
     p: &HopperParams,
-    shared: &Shared<T, GemmStage<T, SQUARES, AT, BT>, WIDTH, STAGES>,
+    shared: &GemmShared<T, SQUARES, STAGES, AT, BT>,
 ) {
     let (tiles, steps) = (|| p.sizes.own_tiles([GEMM_ROWS, WIDTH as u32]), p.sizes.depth.div_ceil(GEMM_STEP));
     gemm_roles(
@@ -76,21 +66,19 @@ fn matmul<T: Half, const WIDTH: usize, const SQUARES: usize, const STAGES: usize
         |slots| {
             for Origin { batch, side, row, column } in tiles() {
                 let b = (&maps.b[side as usize % 2], column, if p.shares_b { 0 } else { batch });
-                GemmStage::produce(slots, Some((&maps.a, row, batch)), b, 0..steps);
+                GemmStage::produce(slots, (&maps.a, row, batch), b, 0..steps);
             }
         },
         |_| {},
         |slots, team| {
-            let staging = &shared.staging[team.index as usize % GEMM_TEAMS];
-            for Origin { batch, side, row, column } in tiles() {
-                let sums = GemmStage::consume::<WIDTH, _>(slots, team, steps);
-                let sums = if T::IS_F16 { sums.map(|x, _| x * p.scale) } else { sums };
-                team.store_staged(
-                    || staging.write(team.first_row(), 0, &sums.narrow()),
-                    || staging.store(&maps.c, [column, row + 64 * team.index, side, batch]),
-                );
+            let mut outbox = Outbox::new(&shared.staging, team, |panel, Origin { batch, side, row, column }| {
+                panel.store(&maps.c, [column, row, side, batch]);
+            });
+            for origin in tiles() {
+                let sums = GemmStage::consume::<WIDTH, _>(slots, team, steps, || outbox.send_next());
+                outbox.post(&if T::IS_F16 { sums.map(|x, _| x * p.scale) } else { sums }, origin);
             }
-            team.finish_stores();
+            outbox.finish();
         },
     );
 }

@@ -59,13 +59,13 @@ fn down<T: Half, const WIDTH: usize, const SQUARES: usize, const STAGES: usize>(
         &shared.0,
         |slots| {
             for Origin { batch, side, row, column } in tiles() {
-                GemmStage::produce(slots, Some((&maps.hidden, row, batch)), (&maps.weight, column, 0), steps(side));
+                GemmStage::produce(slots, (&maps.hidden, row, batch), (&maps.weight, column, 0), steps(side));
             }
         },
         |_| {},
         |slots, team| {
             for Origin { batch, side, row, column } in tiles() {
-                let sums = GemmStage::consume::<WIDTH, _>(slots, team, steps(side).len() as u32);
+                let sums = GemmStage::consume::<WIDTH, _>(slots, team, steps(side).len() as u32, || {});
                 let own = Place::rows().map(|own| row + 64 * team.index + team.first_row() + own);
                 let (starts, limit) =
                     (own.map(|row| p.parts.at([batch, side, row, column])), Place::limit((columns - column) as i32));

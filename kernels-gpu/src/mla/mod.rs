@@ -22,17 +22,3 @@ pub use fused::*;
 pub use reduce::*;
 pub use small::*;
 pub use up::*;
-
-use crate::Block;
-use crate::tile::{GEMM_TEAMS, GEMM_THREADS, GemmStage, Ring, Tile};
-
-/// The shared memory of a Hopper product whose results go out through TMA. A tile is `WIDTH` = 64 · `SQUARES` wide.
-#[repr(C)]
-struct Staged<T, const WIDTH: usize, const SQUARES: usize, const STAGES: usize> {
-    ring: Ring<GemmStage<T, SQUARES>, STAGES>,
-    staging: [Tile<T, 64, WIDTH>; GEMM_TEAMS],
-}
-
-impl<T, const WIDTH: usize, const SQUARES: usize, const STAGES: usize> Block for Staged<T, WIDTH, SQUARES, STAGES> {
-    const THREADS: u32 = GEMM_THREADS;
-}

@@ -3,9 +3,9 @@
 //! The weight has each head's key columns and then its value columns, both padded to whole panels, and TMA clips the
 //! padding. Meanwhile the producer's spare warps fill in the rotated channels.
 
-use super::{Broadcast, Staged};
+use super::Broadcast;
 use crate::arch::{Bf16, F16, Half, kernel};
-use crate::tile::{GEMM_ROWS, GEMM_STEP, GEMM_TEAMS, GemmStage, Origin, SPARE_THREADS, gemm_roles};
+use crate::tile::{GEMM_ROWS, GEMM_STEP, GemmShared, GemmStage, Origin, Outbox, SPARE_THREADS, gemm_roles};
 use crate::{Maps, Sizes, TensorMap};
 
 /// Columns of a tile.
@@ -51,31 +51,27 @@ kernel! {
     MLA_UP_HOPPER_F16: <UpMaps, UpParams> = hopper up::<F16>;
 }
 
-fn up<T: Half>(maps: &UpMaps, p: &UpParams, shared: &Staged<T, WIDTH, 4, 3>) {
+fn up<T: Half>(maps: &UpMaps, p: &UpParams, shared: &GemmShared<T, 4, 4>) {
     let (tiles, steps) = (|| p.sizes.own_tiles([GEMM_ROWS, UP_WIDTH]), p.sizes.depth.div_ceil(GEMM_STEP));
     gemm_roles(
         &shared.ring,
         |slots| {
             for Origin { batch, row, column, .. } in tiles() {
-                GemmStage::produce(slots, Some((&maps.latent, row, batch)), (&maps.weight, column, 0), 0..steps);
+                GemmStage::produce(slots, (&maps.latent, row, batch), (&maps.weight, column, 0), 0..steps);
             }
         },
         |thread| p.broadcast.copy::<[u32; 4]>(thread, SPARE_THREADS),
         |slots, team| {
-            let staging = &shared.staging[team.index as usize % GEMM_TEAMS];
-            for Origin { batch, row, column, .. } in tiles() {
-                let sums = GemmStage::consume::<WIDTH, _>(slots, team, steps);
-                let sums = if T::IS_F16 { sums.map(|x, _| x * p.scale) } else { sums };
-                let send = |panel: u32| {
-                    let (column, per_head) = (column + 64 * panel, p.head_columns.max(1));
-                    let (head, within) = (column / per_head, column % per_head);
-                    let (side, channel) =
-                        if within < p.key_columns { (0, within) } else { (1, within - p.key_columns) };
-                    staging.panel(panel).store(&maps.out[side], [channel, row + 64 * team.index, head, batch]);
-                };
-                team.store_staged(|| staging.write(team.first_row(), 0, &sums.narrow()), || (0..4).for_each(send));
+            let mut outbox = Outbox::new(&shared.staging, team, |panel, Origin { batch, row, column, .. }| {
+                let (head, within) = (column / p.head_columns.max(1), column % p.head_columns.max(1));
+                let (side, channel) = if within < p.key_columns { (0, within) } else { (1, within - p.key_columns) };
+                panel.store(&maps.out[side], [channel, row, head, batch]);
+            });
+            for origin in tiles() {
+                let sums = GemmStage::consume::<WIDTH, _>(slots, team, steps, || outbox.send_next());
+                outbox.post(&if T::IS_F16 { sums.map(|x, _| x * p.scale) } else { sums }, origin);
             }
-            team.finish_stores();
+            outbox.finish();
         },
     );
 }

@@ -4,20 +4,34 @@ use core::ops::Range;
 
 use super::product::LeftOperand;
 use super::ring::Slots;
-use super::{Acc, Frag, InFlight, Matrix, Ring, Tile, WARPGROUP, Warpgroup, init_barriers, multiply};
+use super::{Acc, Frag, InFlight, Matrix, Ring, Staging, Tile, WARPGROUP, Warpgroup, init_barriers, multiply};
+use crate::Block;
 use crate::arch::{Half, PANEL_ROW_BYTES, TensorMap, grow_registers, shared_address, shrink_registers};
 
 /// Depth of the operands in one stage, and rows in the panels of every map.
 pub const GEMM_STEP: u32 = 64;
 
 /// Warpgroups that multiply, each 64 rows of a tile.
-pub const GEMM_TEAMS: usize = 2;
+const GEMM_TEAMS: usize = 2;
 /// Rows of a tile.
 pub const GEMM_ROWS: u32 = 64 * GEMM_TEAMS as u32;
 /// Threads in a block.
 pub const GEMM_THREADS: u32 = (GEMM_TEAMS as u32 + 1) * WARPGROUP;
 /// Threads of the producer's warpgroup that it can spare.
 pub const SPARE_THREADS: u32 = WARPGROUP - 32;
+
+/// The shared memory of a product whose results go through an [`Outbox`](super::Outbox).
+#[repr(C)]
+pub struct GemmShared<T, const N: usize, const STAGES: usize, const AT: bool = false, const BT: bool = false> {
+    pub ring: Ring<GemmStage<T, N, AT, BT>, STAGES>,
+    pub staging: [Staging<T>; 4 * GEMM_TEAMS],
+}
+
+impl<T, const N: usize, const STAGES: usize, const AT: bool, const BT: bool> Block
+    for GemmShared<T, N, STAGES, AT, BT>
+{
+    const THREADS: u32 = GEMM_THREADS;
+}
 
 /// Gives each thread of a block its role. `spare` gets the thread's number among the spare ones.
 pub fn gemm_roles<S, const STAGES: usize>(
@@ -55,22 +69,20 @@ type Source<'a> = (&'a TensorMap, u32, u32);
 impl<T: Half, const N: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>
     GemmStage<T, N, A_TRANSPOSED, B_TRANSPOSED>
 {
-    /// Loads these `steps` of one tile's operands. There is no `a` where the consumers hold it.
+    /// Loads these `steps` of one tile's operands.
     pub fn produce<const STAGES: usize>(
         slots: &mut Slots<Self, STAGES>,
-        a: Option<Source>,
+        (a, row, batch): Source,
         (b, column, b_batch): Source,
         steps: Range<u32>,
     ) {
         for step in steps {
             let (slot, at) = (slots.advance(), step * GEMM_STEP);
             let stage = slot.free();
-            let barrier = slot.loading().expect(if a.is_some() { size_of::<Self>() } else { size_of_val(&stage.b) });
-            if let Some((a, row, batch)) = a {
-                for (square, tile) in stage.a.iter().enumerate() {
-                    let row = row + 64 * square as u32;
-                    tile.load(a, if A_TRANSPOSED { [row, at, batch, 0] } else { [at, row, batch, 0] }, barrier);
-                }
+            let barrier = slot.loading().expect(size_of::<Self>());
+            for (square, tile) in stage.a.iter().enumerate() {
+                let row = row + 64 * square as u32;
+                tile.load(a, if A_TRANSPOSED { [row, at, batch, 0] } else { [at, row, batch, 0] }, barrier);
             }
             for (square, tile) in stage.b.iter().enumerate() {
                 let column = column + 64 * square as u32;
@@ -88,40 +100,73 @@ impl<T: Half, const N: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool
         Matrix::at(shared_address(&self.b), 64 * PANEL_ROW_BYTES)
     }
 
-    /// The team's 64 rows of one tile's product, which has `WIDTH` = 64 · `N` columns. `steps` is not 0.
+    /// The team's 64 rows of one tile's product, which has `WIDTH` = 64 · `N` columns. `steps` is not 0, and
+    /// `meanwhile` runs once under each.
     pub fn consume<const WIDTH: usize, const STAGES: usize>(
         slots: &mut Slots<Self, STAGES>,
         team: Warpgroup,
         steps: u32,
+        meanwhile: impl FnMut(),
     ) -> Acc<WIDTH> {
-        Self::accumulate(slots, steps, |stage, _| stage.left(team))
+        accumulate(slots, steps, |stage, _| (stage.left(team), stage.right()), meanwhile)
     }
+}
 
-    /// The same for a square `a` that the team holds.
-    pub fn consume_with<const WIDTH: usize, const STAGES: usize>(
-        slots: &mut Slots<Self, STAGES>,
-        a: &Frag<T, WIDTH>,
-    ) -> Acc<WIDTH> {
-        Self::accumulate(slots, N as u32, |_, step| a.part::<64>(step as usize))
-    }
-
-    fn accumulate<L: LeftOperand<T, 64>, const WIDTH: usize, const STAGES: usize>(
-        slots: &mut Slots<Self, STAGES>,
-        steps: u32,
-        left: impl Fn(&Self, u32) -> L,
-    ) -> Acc<WIDTH> {
-        let mut previous = slots.advance();
-        let stage = previous.loaded();
-        let mut sums: InFlight<WIDTH> = multiply(left(stage, 0), stage.right());
-        for step in 1..steps {
+/// For an `a` that the consumers hold, of 64 · `N` columns. Tiles are 128 wide, and two steps cover the depth.
+impl<T: Half, const N: usize> GemmStage<T, N> {
+    /// Loads `b` from `column` on.
+    pub fn produce_right<const STAGES: usize>(slots: &mut Slots<Self, STAGES>, b: &TensorMap, column: u32) {
+        let deep = N as u32 / 2;
+        for step in 0..2 {
             let slot = slots.advance();
-            let stage = slot.loaded();
-            sums = sums.add(left(stage, step), stage.right());
-            sums.wait_for_operands::<1>();
-            core::mem::replace(&mut previous, slot).release();
+            let stage = slot.free();
+            let barrier = slot.loading().expect(size_of_val(&stage.b));
+            for (square, tile) in (0..).zip(&stage.b) {
+                tile.load(b, [column + square / deep * 64, (step * deep + square % deep) * 64, 0, 0], barrier);
+            }
         }
-        let sums = sums.wait();
-        previous.release();
-        sums
     }
+
+    /// The team's 64 rows of the product. `HALF` is half of `DEPTH`.
+    pub fn consume_right<const DEPTH: usize, const HALF: usize, const STAGES: usize>(
+        slots: &mut Slots<Self, STAGES>,
+        a: &Frag<T, DEPTH>,
+        meanwhile: impl FnMut(),
+    ) -> Acc<128> {
+        const { assert!(DEPTH == 64 * N && DEPTH == 2 * HALF) };
+        let right =
+            |stage: &Self| Matrix::<T, HALF, 128, false>::at(shared_address(&stage.b), HALF as u32 * PANEL_ROW_BYTES);
+        accumulate(slots, 2, |stage, step| (a.part::<HALF>(step as usize), right(stage)), meanwhile)
+    }
+}
+
+fn accumulate<
+    S,
+    T: Half,
+    L: LeftOperand<T, DEPTH>,
+    const DEPTH: usize,
+    const WIDTH: usize,
+    const BT: bool,
+    const STAGES: usize,
+>(
+    slots: &mut Slots<S, STAGES>,
+    steps: u32,
+    operands: impl Fn(&S, u32) -> (L, Matrix<T, DEPTH, WIDTH, BT>),
+    mut meanwhile: impl FnMut(),
+) -> Acc<WIDTH> {
+    let mut previous = slots.advance();
+    let (a, b) = operands(previous.loaded(), 0);
+    let mut sums: InFlight<WIDTH> = multiply(a, b);
+    meanwhile();
+    for step in 1..steps {
+        let slot = slots.advance();
+        let (a, b) = operands(slot.loaded(), step);
+        sums = sums.add(a, b);
+        sums.wait_for_operands::<1>();
+        core::mem::replace(&mut previous, slot).release();
+        meanwhile();
+    }
+    let sums = sums.wait();
+    previous.release();
+    sums
 }

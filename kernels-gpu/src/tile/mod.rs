@@ -4,6 +4,7 @@ mod array;
 pub mod fma;
 mod gemm;
 mod order;
+mod outbox;
 mod product;
 mod registers;
 mod ring;
@@ -11,8 +12,9 @@ mod shared;
 mod team;
 
 pub use array::Array;
-pub use gemm::{GEMM_ROWS, GEMM_STEP, GEMM_TEAMS, GEMM_THREADS, GemmStage, SPARE_THREADS, gemm_roles};
+pub use gemm::{GEMM_ROWS, GEMM_STEP, GEMM_THREADS, GemmShared, GemmStage, SPARE_THREADS, gemm_roles};
 pub use order::{Origin, Sizes, grouped_tile};
+pub use outbox::{OUTBOX_ROWS, Outbox, Staging};
 pub use product::{InFlight, Matrix, multiply};
 pub use registers::{Acc, Columns, Frag, Place};
 pub use ring::{Barrier, Ring, Slot, init_barriers};

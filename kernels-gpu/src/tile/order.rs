@@ -31,6 +31,7 @@ pub struct Sizes {
 }
 
 /// Where a tile of c lies.
+#[derive(Clone, Copy, Default)]
 pub struct Origin {
     pub batch: u32,
     pub side: u32,

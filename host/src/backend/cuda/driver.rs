@@ -70,10 +70,7 @@ forward! {
     cuModuleUnload(module: Pointer);
     cuModuleGetFunction(function: Pointer, module: Pointer, name: Pointer);
     cuFuncSetAttribute(function: Pointer, attribute: u32, value: i32);
-    cuLaunchKernel(
-        function: Pointer, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
-        shared_bytes: u32, stream: Pointer, params: Pointer, extra: Pointer
-    );
+    cuLaunchKernelEx(config: Pointer, function: Pointer, params: Pointer, extra: Pointer);
     cuTensorMapEncodeTiled(
         map: Pointer, dtype: u32, rank: u32, address: u64, sizes: Pointer, strides: Pointer, box_sizes: Pointer,
         steps: Pointer, interleave: u32, swizzle: u32, l2_promotion: u32, fill: u32

@@ -11,8 +11,36 @@ use super::{Gpu, check};
 use crate::check::Argument;
 use crate::{Plan, Result};
 
+/// `CUlaunchAttribute`.
+#[repr(C, align(8))]
+struct LaunchAttribute {
+    id: [u32; 2],
+    value: [u32; 16],
+}
+
+/// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`, which reads the first word of the value.
+static MAY_START_EARLY: LaunchAttribute = LaunchAttribute { id: [6, 0], value: [1; 16] };
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+struct LaunchConfig {
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared_bytes: u32,
+    stream: *mut c_void,
+    attribute: &'static LaunchAttribute,
+    attribute_count: u32,
+}
+
 // Newer than the bindings of `cust`.
 unsafe extern "C" {
+    fn cuLaunchKernelEx(
+        config: &LaunchConfig,
+        function: sys::CUfunction,
+        arguments: *mut *mut c_void,
+        extra: *mut c_void,
+    ) -> CUresult;
+
     fn cuTensorMapEncodeTiled(
         map: *mut c_void,
         dtype: u32,
@@ -50,25 +78,19 @@ impl Gpu {
         let functions: Vec<_> =
             plan.launches.iter().map(|launch| self.function(launch.kernel)).collect::<Result<_>>()?;
         for (launch, Function(function)) in plan.launches.iter().zip(functions) {
-            let (blocks, threads, shared) = (launch.blocks, launch.threads, launch.shared_bytes as u32);
+            let config = LaunchConfig {
+                grid: [launch.blocks, 1, 1],
+                block: [launch.threads, 1, 1],
+                shared_bytes: launch.shared_bytes as u32,
+                stream,
+                attribute: &MAY_START_EARLY,
+                attribute_count: self.overlaps_launches.into(),
+            };
             launch.arguments.encoded(encode, &|mut arguments| {
                 // SAFETY: the kernel's one parameter has the type that it was declared with, and the driver copies it.
-                // The caller vouches for the stream and the tensors.
-                let status = unsafe {
-                    sys::cuLaunchKernel(
-                        function,
-                        blocks,
-                        1,
-                        1,
-                        threads,
-                        1,
-                        1,
-                        shared,
-                        stream.cast(),
-                        &mut arguments,
-                        null_mut(),
-                    )
-                };
+                // A kernel that may start early was loaded with its wait. The caller vouches for the stream and the
+                // tensors.
+                let status = unsafe { cuLaunchKernelEx(&config, function, &mut arguments, null_mut()) };
                 check(launch.kernel, status)
             })?;
         }

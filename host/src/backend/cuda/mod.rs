@@ -26,6 +26,8 @@ use crate::{Error, Result};
 const OLDEST_DRIVER: i32 = 12;
 const OLDEST_CAPABILITY: i32 = 8;
 const HOPPER: (i32, i32) = (9, 0);
+/// From this driver on, a graph can capture launches that overlap.
+const OVERLAPPING_DRIVER: (i32, i32) = (12, 3);
 
 /// The GPUs in use. They are never closed, as kernels may still be running when the last handle goes.
 static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
@@ -37,6 +39,8 @@ pub struct Gpu {
     /// Its compute capability and its driver, in words.
     pub details: String,
     pub properties: Properties,
+    /// Whether a kernel's blocks move in while the earlier kernel ends: programmatic dependent launch.
+    overlaps_launches: bool,
     /// The primary context, which PyTorch and the runtime API use too.
     context: Context,
     functions: RwLock<HashMap<&'static str, modules::Function>>,
@@ -121,6 +125,9 @@ impl Gpu {
             details: format!(
                 "compute capability {major}.{minor}, {multiprocessors} multiprocessors, a driver for {cuda}"
             ),
+            overlaps_launches: properties.hopper
+                && (version.major(), version.minor()) >= OVERLAPPING_DRIVER
+                && std::env::var_os("NOPDL").is_none(),
             properties,
             context: Context::new(device).map_err(failed)?,
             functions: RwLock::default(),

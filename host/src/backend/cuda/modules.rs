@@ -53,7 +53,7 @@ impl Gpu {
             return Ok(function);
         }
         // Compiling takes a while, and holds no lock. Two threads may both do it, which only wastes a module.
-        let function = load(kernel)?;
+        let function = load(kernel, self.overlaps_launches)?;
         Ok(*self.functions.write().unwrap_or_else(PoisonError::into_inner).entry(kernel).or_insert(function))
     }
 }
@@ -65,9 +65,12 @@ fn source(kernel: &str) -> Option<(String, i32)> {
     Some((ptx, shared_bytes))
 }
 
-fn load(kernel: &str) -> Result<Function> {
+fn load(kernel: &str, overlaps_launches: bool) -> Result<Function> {
     let action = format!("loading {kernel}");
-    let (ptx, shared_bytes) = source(kernel).ok_or_else(|| failure(&action, "this build has no PTX for it"))?;
+    let (mut ptx, shared_bytes) = source(kernel).ok_or_else(|| failure(&action, "this build has no PTX for it"))?;
+    if overlaps_launches {
+        ptx = ptx.replace(".target sm_80", ".target sm_90").replace("// griddepcontrol", "griddepcontrol");
+    }
     let module = Box::leak(Box::new(Module::from_ptx(ptx, &[]).map_err(|status| failure(&action, status))?));
     let function = module.get_function(kernel).map_err(|status| failure(&action, status))?.to_raw();
     // SAFETY: the function is alive.

@@ -5,7 +5,7 @@ use ferrokern_kernels::{GEMM_ROWS, Sizes};
 
 use super::check::Call;
 use crate::check::named;
-use crate::matmul::{Matmul, Transposed, operand_map};
+use crate::matmul::{Matmul, Transposed, operand_map, result_map};
 use crate::mla::{down, in_one_row};
 use crate::plan::Planner;
 use crate::{DType, Result, View};
@@ -66,7 +66,7 @@ fn fused(hidden: &View, weights: [&View; 3], out: &View, sizes: Sizes, planner: 
         _ => &MLA_FUSED_HOPPER_BF16_256,
     };
     let [down, up @ ..] = weights.map(|weight| operand_map(weight, false));
-    let maps = FusedMaps { hidden: operand_map(hidden, false), down, up, out: operand_map(out, false) };
+    let maps = FusedMaps { hidden: operand_map(hidden, false), down, up, out: result_map(out) };
     let params = FusedParams { down: sizes, columns: out.shape[3] as u32 };
     planner.launch_persistent(kernel, [sizes.tiles([GEMM_ROWS, 256]), 1], maps, params)
 }

@@ -6,7 +6,7 @@ use ferrokern_kernels::{GEMM_ROWS, Sizes};
 use super::check::{Call, Compression, Expansion};
 use super::pack::{HEAD_PADDING, Packed, Scaled};
 use crate::check::named;
-use crate::matmul::{Matmul, operand_map};
+use crate::matmul::{Matmul, operand_map, result_map};
 use crate::mla::{down, in_one_row};
 use crate::plan::{Planner, Unfit, count_tiles};
 use crate::{DType, Result, View};
@@ -59,7 +59,7 @@ pub fn expand(call: &Call, packed: &Packed, step: Expansion, planner: &mut Plann
         let [batch, rows, depth, columns] =
             [k.shape[0], k.shape[1], matrix.shape[0], matrix.shape[1]].map(|size| size as u32);
         let (sizes, head_columns) = (Sizes { batch, sides: 1, rows, columns, depth }, weight.shape[2] as u32);
-        let out = [k, v].map(|out| operand_map(&out.permuted(&[0, 2, 1, 3]), false));
+        let out = [k, v].map(|out| result_map(&out.permuted(&[0, 2, 1, 3])));
         let maps = UpMaps { latent: operand_map(&latent, false), weight: operand_map(&matrix, false), out };
         let params = UpParams { sizes, broadcast, head_columns, key_columns: key_columns as u32, scale: up.scale };
         let kernel = if latent.dtype == DType::F16 { &MLA_UP_HOPPER_F16 } else { &MLA_UP_HOPPER_BF16 };

@@ -63,8 +63,11 @@ impl<const DV: usize, const KW: usize, const VW: usize, const KEYS: usize, const
         let (own_turn, other_turn) = (&self.turns[team.index as usize % 2], &self.turns[1 - team.index as usize % 2]);
         // The first consumer starts, as a fresh barrier counts as having ended an odd round.
         let mut round = team.index ^ 1;
-        let rows = Place::rows().map(|row| 64 * team.index + team.first_row() + row);
         loop {
+            // Asking again for each job keeps what follows from the answer out of the registers between jobs.
+            let team = Warpgroup::current();
+            let warp_row = 64 * team.index + team.first_row();
+            let rows = Place::rows().map(|row| warp_row + row);
             let job_slot = jobs.advance();
             let stage = job_slot.loaded();
             let Some(Work { job, first_key, tiles, v_scale }) = stage.posted.get() else { return };
@@ -73,7 +76,6 @@ impl<const DV: usize, const KW: usize, const VW: usize, const KEYS: usize, const
 
             let factors = rows.map(|row| stage.factors.get(row));
             let fuses = PER_TOKEN || (0..2).all(|half| factors[half] > 0.0 && factors[half] < LARGEST_FUSED_FACTOR);
-            let warp_row = 64 * team.index + team.first_row();
             let plain = job.visible(p, warp_row + 15).start..if fuses { job.visible(p, warp_row).end } else { 0 };
             let visible = rows.map(|row| job.visible(p, row));
             let mut queries = Queries { rows: Rows::new(v_scale), factors, visible, plain };

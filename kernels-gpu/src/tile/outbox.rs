@@ -1,0 +1,80 @@
+//! Sends a product's results out while the tensor cores are at the next tile.
+//!
+//! A result waits in registers, rounded to 16 bits, and leaves one panel at a time. Each warp stages and stores its own
+//! rows, so no barrier is needed, and nearly all shared memory is left for the operands.
+
+use super::{Acc, Frag, Origin, Tile, Warpgroup};
+use crate::arch::{Half, fence_async_proxy, lane_id, sync_warp, tma_store_commit, tma_store_wait};
+
+/// Rows in the panels of a map that an [`Outbox`] stores to.
+pub const OUTBOX_ROWS: u32 = 16;
+
+/// A warp's way through shared memory.
+pub type Staging<T> = Tile<T, 16, 64>;
+
+/// A warp's 16 rows of a result with `WIDTH` columns. `store` starts the copy of one panel to its origin.
+pub struct Outbox<'a, T, const WIDTH: usize, F> {
+    staging: &'a Staging<T>,
+    store: F,
+    first_row: u32,
+    result: Frag<T, WIDTH>,
+    origin: Origin,
+    sent: u32,
+}
+
+impl<'a, T: Half, const WIDTH: usize, F: Fn(&Staging<T>, Origin)> Outbox<'a, T, WIDTH, F> {
+    const PANELS: u32 = WIDTH as u32 / 64;
+
+    /// An empty one.
+    pub fn new<const WARPS: usize>(staging: &'a [Staging<T>; WARPS], team: Warpgroup, store: F) -> Self {
+        let (warp, result) = (4 * team.index + team.warp, Acc::zero().narrow());
+        let staging = &staging[warp as usize % WARPS];
+        Self { staging, store, first_row: OUTBOX_ROWS * warp, result, origin: Origin::default(), sent: Self::PANELS }
+    }
+
+    /// Takes the warp's rows of the tile at `origin`.
+    pub fn post(&mut self, sums: &Acc<WIDTH>, origin: Origin) {
+        self.send_all();
+        (self.result, self.sent) = (sums.narrow(), 0);
+        self.origin = Origin { row: origin.row + self.first_row, ..origin };
+    }
+
+    /// Sends one panel, if one is left.
+    pub fn send_next(&mut self) {
+        if self.sent == Self::PANELS {
+            return;
+        }
+        self.wait();
+        for panel in 0..WIDTH / 64 {
+            if panel as u32 == self.sent {
+                self.staging.write(0, 0, &self.result.part::<64>(panel));
+            }
+        }
+        fence_async_proxy();
+        sync_warp();
+        if lane_id() == 0 {
+            (self.store)(self.staging, Origin { column: self.origin.column + 64 * self.sent, ..self.origin });
+            tma_store_commit();
+        }
+        self.sent += 1;
+    }
+
+    /// Sends what is left, and waits for the stores, which must not outlive the block's shared memory.
+    pub fn finish(mut self) {
+        self.send_all();
+        self.wait();
+    }
+
+    fn send_all(&mut self) {
+        while self.sent != Self::PANELS {
+            self.send_next();
+        }
+    }
+
+    fn wait(&self) {
+        if lane_id() == 0 {
+            tma_store_wait();
+        }
+        sync_warp();
+    }
+}
