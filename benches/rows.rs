@@ -98,7 +98,12 @@ fn triangle(dtype: DType, [b, n, c, h]: [usize; 4]) -> Row {
         let named = weights.iter().map(|(name, weight)| (name, weight));
         let update = TriangleUpdate::new(device, named, &TriangleOptions::default())?;
         let pair = random(device, dtype, &[b, n, n, c], [-1.0, 1.0])?;
-        Ok(move |device: &Device, launches| time(device, &update.call(&pair), launches))
+        let mask = random(device, dtype, &[b, n, n], [0.0, 1.0])?;
+        Ok(move |device: &Device, launches| {
+            let mut op = update.call(&pair);
+            op.mask = Some(mask.view());
+            time(device, &op, launches)
+        })
     })
 }
 

@@ -106,27 +106,31 @@ impl<const RANK: usize> Tensor<RANK> {
 
     /// Starts reading `N` elements of any type. `place` gives each one's address, and whether it is wanted.
     pub(crate) fn fetch_numbers<const N: usize>(&self, place: impl Fn(usize) -> (u64, bool)) -> [Number; N] {
-        let places: [_; N] = from_fn(place);
-        let bits: [[u32; 2]; N] = match self.dtype.size() {
-            1 => places.map(|(address, wanted)| [load_global_registers::<u8>(address, wanted)[0], 0]),
-            2 => places.map(|(address, wanted)| [load_global_registers::<u16>(address, wanted)[0], 0]),
-            4 => places.map(|(address, wanted)| [load_global(address, wanted), 0]),
-            _ => places.map(|(address, wanted)| load_global(address, wanted)),
-        };
-        bits.map(|bits| Number { bits, dtype: self.dtype })
+        // A branch on the size would end in moves between registers, and those wait for the loads.
+        from_fn(|index| {
+            let ((address, wanted), size) = (place(index), self.dtype.size());
+            let low = [
+                load_global_registers::<u8>(address, wanted && size == 1)[0],
+                load_global_registers::<u16>(address, wanted && size == 2)[0],
+                load_global(address, wanted && size >= 4),
+            ];
+            Number { low, high: load_global(address + 4, wanted && size == 8), dtype: self.dtype }
+        })
     }
 }
 
 /// An element of any type on its way from memory.
 #[derive(Clone, Copy)]
 pub(crate) struct Number {
-    bits: [u32; 2],
+    /// Only one of these is not 0.
+    low: [u32; 3],
+    high: u32,
     dtype: DType,
 }
 
 impl Number {
     pub fn get(self) -> f32 {
-        let [low, high] = self.bits;
+        let (low, high) = (self.low[0] | self.low[1] | self.low[2], self.high);
         match self.dtype {
             DType::F32 | DType::BF16 | DType::F16 => Fetched { bits: [low], dtype: self.dtype }.get(0),
             DType::I8 => (low as i8).into(),

@@ -33,7 +33,15 @@ pub fn plan(call: &Call, op: Params, is_decode: bool, planner: &mut Planner) -> 
     let is_ragged = call.queries.is_packed() || call.op.kv_lens.is_some() || call.op.kv_starts.is_some();
     let cuts = is_decode && is_ragged && most > 1 && tiles <= MAX_CUT_TILES as usize;
     let pieces = match cuts {
-        true => tiles + (if 2 * tiles <= wave { wave - tiles } else { WAVES * wave }).min(tiles * most),
+        true => {
+            tiles
+                + (if 8 * tiles <= wave {
+                    wave - tiles
+                } else {
+                    std::env::var("W").map_or(WAVES, |w| w.parse().unwrap()) * wave - tiles.min(wave)
+                })
+                .min(tiles * most)
+        }
         false => tiles * (if tiles <= wave { wave / tiles } else { (WAVES * wave).div_ceil(tiles) }).min(most),
     };
 
@@ -49,9 +57,10 @@ pub fn plan(call: &Call, op: Params, is_decode: bool, planner: &mut Planner) -> 
         tile_tokens: tile_tokens as u32,
         tile_heads: tile_heads as u32,
         strands: strands as u32,
+        merge_levels: pieces.div_ceil(tiles.max(1) * MERGE_BATCH).next_power_of_two().ilog2().min(5),
     };
     planner.launch(&ATTENTION_SPLIT_CUT, &[cuts.into()], (), params)?;
     planner.launch_several(kernel, &[pieces, strands], SPLIT_WARPS, params)?;
-    let merged = [if pieces > tiles { tiles } else { 0 }, strands, rows, channels.div_ceil(MERGE_CHANNELS as usize)];
+    let merged = [if pieces > tiles { tiles } else { 0 }, strands, rows, params.merge_runs() as usize];
     planner.launch_several(&ATTENTION_SPLIT_MERGE, &merged, SPLIT_WARPS, params)
 }

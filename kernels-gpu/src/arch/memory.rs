@@ -115,6 +115,31 @@ pub fn load_global_registers<W: Word>(address: u64, wanted: bool) -> [u32; 4] {
     )
 }
 
+/// [`load_global`] for what is read once, in whole lines of 128 bytes: L2 fetches the line, and L1 keeps nothing.
+pub fn stream_global<W: Word>(address: u64, wanted: bool) -> W {
+    gpu_or_sim!(
+        {
+            let mut r = [0u32; 4];
+            sized!("{{ .reg .pred p; setp.ne.b32 p, {wanted}, 0; @p ld.global.L1::no_allocate.L2::128B.", " }}", inout r,
+                at = in(reg64) address, wanted = in(reg32) u32::from(wanted));
+            W::from_registers(r)
+        },
+        load_global(address, wanted)
+    )
+}
+
+/// Starts bringing a line of global memory into L2, if `wanted`. It is only a hint.
+pub fn prefetch_global(address: u64, wanted: bool) {
+    gpu_or_sim!(
+        ptx!(
+            "{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p prefetch.global.L2 [{}]; }}",
+            in(reg32) u32::from(wanted),
+            in(reg64) address,
+        ),
+        _ = load_global::<u8>(address, wanted)
+    )
+}
+
 /// Writes global memory if `wanted`.
 pub fn store_global<W: Word>(address: u64, value: W, wanted: bool) {
     gpu_or_sim!(

@@ -70,6 +70,22 @@ pub fn warp_shuffle_address(address: u64, lane: u32) -> u64 {
     u64::from(warp_shuffle_idx((address >> 32) as u32, lane)) << 32 | u64::from(warp_shuffle_idx(address as u32, lane))
 }
 
+/// Whether `condition` holds in every lane.
+pub fn warp_vote_all(condition: bool) -> bool {
+    gpu_or_sim!(
+        {
+            let all: u32;
+            collective!(
+                "{{ .reg .pred p; setp.ne.b32 p, {1}, 0; vote.sync.all.pred p, p, -1; selp.b32 {0}, 1, 0, p; }}",
+                out(reg32) all,
+                in(reg32) u32::from(condition),
+            );
+            all != 0
+        },
+        *sim::warp_gather("vote.all", condition) == [true; 32]
+    )
+}
+
 /// Lowers the warpgroup's registers per thread to `N`, for others to take.
 pub fn shrink_registers<const N: u32>() {
     gpu_or_sim!(collective!("setmaxnreg.dec.sync.aligned.u32 {};", const N), sync_warp())

@@ -6,7 +6,7 @@ use super::Params;
 use crate::Tensor;
 use crate::arch::{load_global, store_global};
 use crate::sequences::Span;
-use crate::tile::{Place, grouped_tile};
+use crate::tile::{Limit, Place, grouped_tile};
 
 /// A tile of queries of one head, and their sequence's keys.
 #[derive(Clone, Copy)]
@@ -96,9 +96,14 @@ impl Job {
     }
 }
 
-/// Tells which scores count, in a register tile whose first key is `first` and whose rows see the `visible` keys.
-pub fn mask(visible: &[Range<u32>; 2], first: u32) -> impl Fn(Place) -> bool {
+/// Where the `visible` keys of a thread's two rows start and where they end, in a register tile whose first key is `first`.
+pub fn limits(visible: &[Range<u32>; 2], first: u32) -> [[Limit; 2]; 2] {
     let from_first = |key: u32| Place::limit(key as i32 - first as i32);
-    let limits = [0, 1].map(|half| [from_first(visible[half].start), from_first(visible[half].end)]);
-    move |at| !at.is_before(limits[at.half()][0]) && at.is_before(limits[at.half()][1])
+    [[0, 1].map(|half| from_first(visible[half].start)), [0, 1].map(|half| from_first(visible[half].end))]
+}
+
+/// Tells which scores of such a tile count.
+pub fn mask(visible: &[Range<u32>; 2], first: u32) -> impl Fn(Place) -> bool {
+    let [starts, ends] = limits(visible, first);
+    move |at| !at.is_before(starts[at.half()]) && at.is_before(ends[at.half()])
 }

@@ -4,7 +4,7 @@ use core::marker::PhantomData;
 
 use super::{Acc, Frag};
 use crate::arch::{
-    Descriptor, Element, Half, Left, PANEL_ROW_BYTES, Pending, Word, pin, wgmma_commit, wgmma_fence, wgmma_wait,
+    Descriptor, Element, Half, Left, PANEL_ROW_BYTES, Pending, Word, wgmma_commit, wgmma_fence, wgmma_wait,
 };
 
 /// Bytes of depth that one instruction covers.
@@ -54,9 +54,8 @@ impl<T, const DEPTH: usize, const TRANSPOSED: bool> LeftOperand<T, DEPTH> for Ma
 }
 
 impl<T: Half, const DEPTH: usize> LeftOperand<T, DEPTH> for Frag<T, DEPTH> {
-    fn settled(mut self) -> Self {
-        self.0 = pin(self.0, DEPTH / 4);
-        self
+    fn settled(self) -> Self {
+        Frag::settled(self)
     }
 
     fn step(&self, column: u32) -> Left {

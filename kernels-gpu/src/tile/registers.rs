@@ -146,7 +146,10 @@ impl<const N: usize> Acc<N> {
 
     /// The maxima of the thread's two rows, and of `floor`.
     pub fn row_maxima(&self, floor: [f32; 2]) -> [f32; 2] {
-        self.fold_rows(floor, f32::max).map(lanes_max::<4>)
+        // Two chains a row keep the pipeline full.
+        let mut maxima = [floor; 2];
+        self.for_each(|x, at| maxima[at.slot() % 2][at.half()] = maxima[at.slot() % 2][at.half()].max(x));
+        [0, 1].map(|half| lanes_max::<4>(maxima[0][half].max(maxima[1][half])))
     }
 
     /// Rounds to 16 bits.
@@ -194,6 +197,11 @@ impl<T: Half, const N: usize> Frag<T, N> {
     /// Square number `index`, as the left operand of one `mma`.
     pub fn square(&self, index: usize) -> [u32; 4] {
         from_fn(|i| self.0[4 * index + i])
+    }
+
+    /// See [`Acc::settled`].
+    pub fn settled(self) -> Self {
+        Self(pin(self.0, N / 4), PhantomData)
     }
 
     pub fn widen(&self) -> Acc<N> {

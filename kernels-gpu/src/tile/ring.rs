@@ -134,7 +134,7 @@ impl<'a, S> Slot<'a, S> {
     }
 
     /// Says that this warp has finished reading the stage.
-    pub fn release(self) {
+    pub fn release(&self) {
         self.handovers.free.arrive_warp();
     }
 }

@@ -4,7 +4,7 @@ use core::cell::UnsafeCell;
 use core::mem::MaybeUninit;
 use core::ops::Range;
 
-use super::{Barrier, Frag, Matrix, WARPGROUP, Warpgroup};
+use super::{Acc, Barrier, Frag, Matrix, Place, WARPGROUP, Warpgroup};
 use crate::arch::{
     Half, PANEL_ROW_BYTES, TensorMap, lane_id, load_matrices, load_shared, shared_address, store_matrices,
     store_shared, swizzle, tma_load, tma_store,
@@ -79,6 +79,20 @@ impl<T, const ROWS: usize, const COLUMNS: usize> Tile<T, ROWS, COLUMNS> {
     /// The tile's transpose as an operand.
     pub fn transposed(&self) -> Matrix<T, COLUMNS, ROWS, true> {
         Matrix::at(shared_address(self), Self::PANEL_BYTES)
+    }
+}
+
+impl<const ROWS: usize, const COLUMNS: usize> Tile<f32, ROWS, COLUMNS> {
+    /// Reads a warp's 16 rows from `row` on, a multiple of 16.
+    pub fn read_floats(&self, row: u32) -> Acc<COLUMNS> {
+        let first = Place::of(0, 0);
+        let start = self.address(row + first.row(), first.column());
+        Acc::from_groups(|group| {
+            let column = 8 * group as u32;
+            let upper = (start ^ (column % 32 * 4)) + column / 32 * Self::PANEL_BYTES;
+            let [[a, b], [c, d]]: [[f32; 2]; 2] = [upper, upper + 8 * PANEL_ROW_BYTES].map(load_shared);
+            [a, b, c, d]
+        })
     }
 }
 

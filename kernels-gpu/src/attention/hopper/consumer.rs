@@ -4,53 +4,92 @@ use core::ops::Range;
 
 use super::parking::{Parking, STRETCH_KEYS};
 use super::{Codes, HopperParams, Shared, Work};
-use crate::arch::lane_id;
-use crate::attention::job::{Job, mask};
+use crate::arch::{lane_id, sync_warp, warp_shuffle_idx, warp_vote_all};
+use crate::attention::job::{Job, limits};
 use crate::attention::softmax::{Rows, Weighed};
 use crate::attention::{Params, channel_at};
-use crate::tile::{Acc, Columns, InFlight, Place, Slot, Warpgroup, multiply};
+use crate::tile::{Acc, Barrier, Columns, InFlight, Place, Slot, Warpgroup, multiply};
 
 /// Below this, a factor keeps every logit small enough to be multiplied out inside the exponential's `fma`.
 const LARGEST_FUSED_FACTOR: f32 = 1.0 / 16.0;
+
+/// A consumer's turns at the unit that takes exponentials.
+struct Turns<'a> {
+    own: &'a Barrier,
+    other: &'a Barrier,
+    round: u32,
+}
+
+impl Turns<'_> {
+    fn take(&mut self) {
+        self.own.wait(self.round);
+        self.round ^= 1;
+    }
+
+    fn pass(&self) {
+        self.other.arrive_warp();
+    }
+}
 
 /// A thread's two queries.
 struct Queries {
     rows: Rows,
     factors: [f32; 2],
     visible: [Range<u32>; 2],
-    /// The keys whose scores need neither a mask nor their factors first.
-    plain: Range<u32>,
+    /// The keys that all of the warp's queries see.
+    unmasked: Range<u32>,
+    /// Whether the factors can wait for the exponential's `fma`, in the whole warp.
+    fuses: bool,
 }
 
 impl Queries {
-    /// Weighs the tile from key `first` on, and releases its stage.
+    /// Hides the keys that a query does not see, in the tile from key `first` on.
     #[inline(always)]
-    fn weigh<const KEYS: usize, const KW: usize, const VW: usize, const PER_TOKEN: bool>(
+    fn masked<const KEYS: usize>(&self, mut logits: Acc<KEYS>, first: u32) -> Acc<KEYS> {
+        let [starts, ends] = limits(&self.visible, first);
+        if first < self.unmasked.start {
+            logits = logits.map(|x, at| if at.is_before(starts[at.half()]) { f32::NEG_INFINITY } else { x }).settled();
+        }
+        if first + KEYS as u32 > self.unmasked.end {
+            logits = logits.map(|x, at| if at.is_before(ends[at.half()]) { x } else { f32::NEG_INFINITY }).settled();
+        }
+        logits
+    }
+
+    /// Whether that tile's scores need neither a mask nor their factors first.
+    fn is_plain<const KEYS: usize>(&self, first: u32) -> bool {
+        self.fuses && first >= self.unmasked.start && first + KEYS as u32 <= self.unmasked.end
+    }
+
+    /// Weighs it, where keys and values have a scale per head.
+    #[inline(always)]
+    fn weigh<const KEYS: usize>(
+        &mut self,
+        scores: Acc<KEYS, i32>,
+        first: u32,
+        ready: impl FnOnce() -> [f32; 2],
+    ) -> Weighed<KEYS> {
+        let (mut scores, mut factors) = (scores.settled().map(|score, _| score as f32), self.factors);
+        let fuses = self.fuses;
+        if !fuses {
+            (scores, factors) = (scores.map(|score, at| score * factors[at.half()]).settled(), [1.0; 2]);
+        }
+        self.rows.weigh(&self.masked(scores, first), factors, || ready().map(|factor| if fuses { factor } else { 1.0 }))
+    }
+
+    /// The same with scales per token, which it reads from the stage before it releases that.
+    #[inline(always)]
+    fn weigh_scaled<const KEYS: usize, const KW: usize, const VW: usize>(
         &mut self,
         scores: Acc<KEYS, i32>,
         first: u32,
         (slot, stage): (Slot<Codes<KEYS, KW, VW>>, &Codes<KEYS, KW, VW>),
     ) -> Weighed<KEYS> {
-        let (scores, factors) = (scores.map(|score, _| score as f32), self.factors);
-        let is_plain = first >= self.plain.start && first + KEYS as u32 <= self.plain.end;
-        let masked = |logits: Acc<KEYS>| {
-            let sees = mask(&self.visible, first);
-            logits.map(|logit, at| if sees(at) { logit } else { f32::NEG_INFINITY })
-        };
-        if PER_TOKEN {
-            let k_scale = Columns::<KEYS>::read(&stage.k_scale, 0);
-            let logits = scores.map(|score, at| score * (factors[at.half()] * k_scale[at]));
-            let logits = if is_plain { logits } else { masked(logits) };
-            let v_scale = Columns::<KEYS>::read(&stage.v_scale, 0);
-            slot.release();
-            return self.rows.weigh_scaled(&logits, |at| v_scale[at]);
-        }
+        let k_scale = Columns::<KEYS>::read(&stage.k_scale, 0);
+        let logits = self.masked(scores.map(|score, at| score as f32 * (self.factors[at.half()] * k_scale[at])), first);
+        let v_scale = Columns::<KEYS>::read(&stage.v_scale, 0);
         slot.release();
-        let (scores, factors) = match is_plain {
-            true => (scores, factors),
-            false => (masked(scores.map(|score, at| score * factors[at.half()])), [1.0; 2]),
-        };
-        self.rows.weigh(&scores, factors)
+        self.rows.weigh_scaled(&logits, |at| v_scale[at])
     }
 }
 
@@ -60,61 +99,86 @@ impl<const DV: usize, const KW: usize, const VW: usize, const KEYS: usize, const
     pub(super) fn consume<const D: usize, const PER_TOKEN: bool>(&self, params: &HopperParams, team: Warpgroup) {
         let (p, stretch) = (&params.op, STRETCH_KEYS / KEYS as u32);
         let (mut jobs, mut codes, mut values) = (self.queries.slots(), self.codes.slots(), self.values.slots());
-        let (own_turn, other_turn) = (&self.turns[team.index as usize % 2], &self.turns[1 - team.index as usize % 2]);
+        let [own, other] = [0, 1].map(|step| &self.turns[(team.index as usize + step) % 2]);
         // The first consumer starts, as a fresh barrier counts as having ended an odd round.
-        let mut round = team.index ^ 1;
+        let mut turns = Turns { own, other, round: team.index ^ 1 };
+        let rows = Place::rows().map(|row| 64 * team.index + team.first_row() + row);
         loop {
-            // Asking again for each job keeps what follows from the answer out of the registers between jobs.
-            let team = Warpgroup::current();
-            let warp_row = 64 * team.index + team.first_row();
-            let rows = Place::rows().map(|row| warp_row + row);
             let job_slot = jobs.advance();
             let stage = job_slot.loaded();
             let Some(Work { job, first_key, tiles, v_scale }) = stage.posted.get() else { return };
             let q = stage.codes.matrix().part::<64, D>(64 * team.index, 0);
             let score = |stage: &Codes<KEYS, KW, VW>| multiply(q, stage.k.transposed().part::<D, KEYS>(0, 0));
 
-            let factors = rows.map(|row| stage.factors.get(row));
-            let fuses = PER_TOKEN || (0..2).all(|half| factors[half] > 0.0 && factors[half] < LARGEST_FUSED_FACTOR);
-            let plain = job.visible(p, warp_row + 15).start..if fuses { job.visible(p, warp_row).end } else { 0 };
+            let read_factors = || rows.map(|row| stage.factors.get(row));
+            let factors = read_factors();
             let visible = rows.map(|row| job.visible(p, row));
-            let mut queries = Queries { rows: Rows::new(v_scale), factors, visible, plain };
+            let mut queries = Queries {
+                rows: Rows::new(v_scale),
+                factors,
+                unmasked: warp_shuffle_idx(visible[1].start, 31)..warp_shuffle_idx(visible[0].end, 0),
+                visible,
+                fuses: warp_vote_all((0..2).all(|half| factors[half] > 0.0 && factors[half] < LARGEST_FUSED_FACTOR)),
+            };
 
             let slot = codes.advance();
             let keys = slot.loaded();
-            let (weights, _) = queries.weigh::<KEYS, KW, VW, PER_TOKEN>(score(keys).wait(), first_key, (slot, keys));
+            let scores = score(keys).wait();
+            let (weights, _) = if PER_TOKEN {
+                queries.weigh_scaled(scores, first_key, (slot, keys))
+            } else {
+                slot.release();
+                let weighed = queries.weigh(scores, first_key, || {
+                    turns.take();
+                    read_factors()
+                });
+                let weighed = (weighed.0.settled(), weighed.1);
+                turns.pass();
+                weighed
+            };
             let (mut weights, mut out) = (weights.narrow(), Acc::<DV>::zero());
-            let mut value_slot = values.advance();
-            let mut v = value_slot.loaded();
             for tile in 1..tiles {
-                let slot = codes.advance();
-                let keys = slot.loaded();
-                own_turn.wait(round);
-                let sums = InFlight::new(out);
-                let (scoring, mixing) = (score(keys), sums.add(weights, v.matrix()));
-                other_turn.arrive_warp();
-                round ^= 1;
+                let (value_slot, slot) = (values.advance(), codes.advance());
+                let (v, keys) = (value_slot.loaded(), slot.loaded());
+                let (mixing, scoring) = (InFlight::new(out).add(weights, v.matrix()), score(keys));
+                out = mixing.wait_ahead_of::<1>();
+                value_slot.release();
 
-                let (scores, first) = (scoring.wait_ahead_of::<1>(), first_key + tile * KEYS as u32);
-                let (next, shrink) = queries.weigh::<KEYS, KW, VW, PER_TOKEN>(scores, first, (slot, keys));
-                let (next, earlier_slot) = (next.settled(), core::mem::replace(&mut value_slot, values.advance()));
-                // This wait's loop keeps `ptxas` from moving the next one above the softmax.
-                v = value_slot.loaded();
-                out = mixing.wait();
-                earlier_slot.release();
-                weights = next.narrow();
-                let parks = tile.is_multiple_of(stretch);
-                if shrink[0] != 1.0 || shrink[1] != 1.0 || parks {
-                    out = out.map(|x, at| x * shrink[at.half()]).settled();
-                    if parks {
-                        Parking::of(params).park(&mut queries.rows, &out, tile > stretch);
-                        out = Acc::zero().settled();
+                let (scores, first) = (scoring.wait(), first_key + tile * KEYS as u32);
+                let (mut is_weighed, queries_plain) = (false, queries.is_plain::<KEYS>(first));
+                if !PER_TOKEN {
+                    slot.release();
+                    if queries_plain {
+                        turns.take();
+                        (weights, is_weighed) = queries.rows.try_weigh(&scores, read_factors());
                     }
+                }
+                if !is_weighed {
+                    let (next, shrink) = if PER_TOKEN {
+                        queries.weigh_scaled(scores, first, (slot, keys))
+                    } else {
+                        queries.weigh(scores, first, || {
+                            if !queries_plain {
+                                turns.take()
+                            }
+                            read_factors()
+                        })
+                    };
+                    (weights, out) = (next.narrow(), out.map(|x, at| x * shrink[at.half()]).settled());
+                }
+                if !PER_TOKEN {
+                    turns.pass();
+                }
+                if tile.is_multiple_of(stretch) {
+                    Parking::of(params).park(&mut queries.rows, &out, tile > stretch);
+                    out = Acc::zero().settled();
                 }
             }
             // Reading the job again is cheaper than holding it in registers.
             let Some(Work { job, .. }) = stage.posted.get() else { return };
             job_slot.release();
+            let value_slot = values.advance();
+            let v = value_slot.loaded();
             out = InFlight::new(out).add(weights, v.matrix()).wait();
             value_slot.release();
             if tiles > stretch {
@@ -126,6 +190,8 @@ impl<const DV: usize, const KW: usize, const VW: usize, const KEYS: usize, const
                 job.store_lse(p, rows[half], statistics[half].lse(), lane_id().is_multiple_of(4));
                 store(p, &job, rows[half], &out, half);
             }
+            // Without this, `ptxas` takes the whole loop for divergent, and keeps nothing in uniform registers.
+            sync_warp();
         }
     }
 }

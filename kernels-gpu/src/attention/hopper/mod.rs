@@ -8,7 +8,7 @@
 //! | 3 | `widener` | turns the values' codes into f16 |
 //! | 2 × 4 | `consumer` | take 64 queries each, and use the tensor cores in turn |
 //!
-//! Taking turns, and running one tile's softmax under the last one's product, are FlashAttention-3's ideas.
+//! Taking turns is FlashAttention-3's idea.
 
 mod consumer;
 mod loader;
@@ -100,8 +100,8 @@ struct Codes<const KEYS: usize, const K_WIDTH: usize, const V_WIDTH: usize> {
 #[repr(C)]
 struct Shared<const DV: usize, const K_WIDTH: usize, const V_WIDTH: usize, const KEYS: usize, const JOBS: usize> {
     queries: Ring<Queries<K_WIDTH>, JOBS>,
-    codes: Ring<Codes<KEYS, K_WIDTH, V_WIDTH>, 2>,
-    values: Ring<Tile<F16, KEYS, DV>, 3>,
+    codes: Ring<Codes<KEYS, K_WIDTH, V_WIDTH>, 3>,
+    values: Ring<Tile<F16, KEYS, DV>, 2>,
     /// Each consumer's next turn at the tensor cores.
     turns: [Barrier; CONSUMERS as usize],
 }

@@ -58,6 +58,8 @@ pub struct SplitParams {
     pub tile_heads: u32,
     /// Strands in a token.
     pub strands: u32,
+    /// In `merge`, 2^this lanes go down the pieces. It is at most 5.
+    pub merge_levels: u32,
 }
 
 /// The calling warp's number in the grid.

@@ -1,14 +1,15 @@
 //! One warp attends over one piece. Codes go from global memory straight into the operands of `mma`.
 //!
 //! A product does not care in which order its channels come, so each lane reads whole runs of 16 bytes. As soon as a
-//! step has used its keys or its values, the next step's are on their way into the same registers.
+//! step has used its keys or its values, the next step's are on their way into the same registers. The values have
+//! less time for that, so they wait in L2.
 
 use core::array::from_fn;
 
 use super::{SPLIT_WARPS, SplitParams, Strand, warp_number};
 use crate::arch::{
-    F16, fma, kernel, lane_id, load_global, mma_m16n8k16, mma_m16n8k32, pick_bytes, store_global, warp_shuffle_address,
-    warp_shuffle_idx,
+    F16, fma, kernel, lane_id, mma_m16n8k16, mma_m16n8k32, pick_bytes, prefetch_global, store_global, stream_global,
+    warp_shuffle_address, warp_shuffle_idx,
 };
 use crate::attention::job::{Job, mask};
 use crate::attention::softmax::Rows;
@@ -38,7 +39,7 @@ type Quarter<const RUNS: usize> = [[u32; 4]; RUNS];
 
 fn load_quarter<const RUNS: usize>(p: &Params, row: u64, wanted: bool) -> Quarter<RUNS> {
     let own = 16 * (lane_id() % 4);
-    from_fn(|run| load_global(row + u64::from(own) + 64 * run as u64, wanted && own + 64 * (run as u32) < p.key_dim))
+    from_fn(|run| stream_global(row + u64::from(own) + 64 * run as u64, wanted && own + 64 * (run as u32) < p.key_dim))
 }
 
 /// A step of up to 32 keys, of which each lane looks up one for the whole warp.
@@ -75,7 +76,7 @@ impl<const KEYS: usize> Step<KEYS> {
         from_fn(|slot| match slot < KEYS / 4 {
             true => {
                 let row = warp_shuffle_address(self.v, Place::of(0, slot).column());
-                load_global(row + u64::from(channel), self.exists && channel < p.value_dim)
+                stream_global(row + u64::from(channel), self.exists && channel < p.value_dim)
             }
             false => [0; WORDS],
         })
@@ -141,6 +142,7 @@ fn attend<const RUNS: usize, const WORDS: usize, const DV: usize, const KEYS: us
         let ([k_scale, v_scale], scores) = (step.scales, score::<RUNS, KEYS>(&q, &k));
         step = Step::locate(p, job, first + KEYS as u32, end, page);
         (k, page) = (step.load_keys(p), page_of(first + 2 * KEYS as u32));
+        prefetch_global(step.v + u64::from(strand.first_channel), step.exists);
 
         let (sees, k_scale) = (mask(&visible, first), own_scales::<KEYS>(k_scale));
         let logits = scores.map(|score, at| {

@@ -3,13 +3,12 @@
 //! m goes to the tensor cores as TMA brings it. Its mean drops out because each row of the projection is centred, and
 //! its deviation divides the product. The output channels are ordered so that a thread's results are whole chunks.
 
-use super::pair::{self, Activation};
+use super::pair::{Activation, Narrow, Operand, Pair, Wide};
 use super::weights::Weights;
-use super::{HOPPER_MAX_HIDDEN, HopperMaps, HopperParams, Position, gated};
+use super::{HOPPER_MAX_HIDDEN, HopperMaps, HopperParams, Position, gated, take_registers};
 use crate::Block;
 use crate::arch::{
-    Bf16, F16, Half, fma, grow_registers, kernel, lane_id, load_global, recip, rsqrt, shrink_registers, store_global,
-    sync_threads,
+    Bf16, F16, Half, fma, kernel, lane_id, load_global, recip, rsqrt, shrink_registers, store_global, sync_threads,
 };
 use crate::tile::{Acc, Array, Barrier, Columns, Place, Tile, WARPGROUP, Warpgroup, init_barriers, lanes_sum};
 use crate::triangle::Params;
@@ -21,57 +20,66 @@ pub const fn gather_channel(row: usize, per_chunk: usize) -> usize {
 }
 
 macro_rules! variants {
-    ($($bf16:ident, $f16:ident, $f32:ident = $channels:literal, $teams:literal, $stages:literal;)*) => {
+    ($($name:ident = $pair:ty, $teams:literal, $stages:literal;)*) => {
         kernel! {$(
-            /// The number is C.
-            $bf16: <HopperMaps, HopperParams> = hopper gather::<Bf16, $channels, $teams, $stages>;
-            /// The same in f16.
-            $f16: <HopperMaps, HopperParams> = hopper gather::<F16, $channels, $teams, $stages>;
-            /// The same to f32, from planes in bf16.
-            $f32: <HopperMaps, HopperParams> = hopper gather::<f32, $channels, $teams, $stages>;
+            /// The pair's type, and C. From f32, the planes are in bf16.
+            $name: <HopperMaps, HopperParams> = hopper gather::<$pair, $teams, $stages>;
         )*}
     };
 }
 
 variants! {
-    TRIANGLE_GATHER_HOPPER_BF16_64, TRIANGLE_GATHER_HOPPER_F16_64, TRIANGLE_GATHER_HOPPER_F32_64 = 64, 3, 5;
-    TRIANGLE_GATHER_HOPPER_BF16_128, TRIANGLE_GATHER_HOPPER_F16_128, TRIANGLE_GATHER_HOPPER_F32_128 = 128, 3, 9;
-    TRIANGLE_GATHER_HOPPER_BF16_256, TRIANGLE_GATHER_HOPPER_F16_256, TRIANGLE_GATHER_HOPPER_F32_256 = 256, 2, 11;
-    TRIANGLE_GATHER_HOPPER_BF16_384, TRIANGLE_GATHER_HOPPER_F16_384, TRIANGLE_GATHER_HOPPER_F32_384 = 384, 2, 7;
+    TRIANGLE_GATHER_HOPPER_BF16_64 = Narrow<Bf16, 64>, 2, 5;
+    TRIANGLE_GATHER_HOPPER_F16_64 = Narrow<F16, 64>, 2, 5;
+    TRIANGLE_GATHER_HOPPER_F32_64 = Narrow<f32, 64>, 2, 5;
+    TRIANGLE_GATHER_HOPPER_BF16_128 = Narrow<Bf16, 128>, 2, 9;
+    TRIANGLE_GATHER_HOPPER_F16_128 = Narrow<F16, 128>, 2, 9;
+    TRIANGLE_GATHER_HOPPER_F32_128 = Narrow<f32, 128>, 2, 9;
+    TRIANGLE_GATHER_HOPPER_BF16_256 = Wide<Bf16, 256, 24>, 2, 11;
+    TRIANGLE_GATHER_HOPPER_F16_256 = Wide<F16, 256, 24>, 2, 11;
+    TRIANGLE_GATHER_HOPPER_F32_256 = Wide<f32, 256, 24>, 2, 11;
+    TRIANGLE_GATHER_HOPPER_BF16_384 = Wide<Bf16, 384, 24>, 2, 7;
+    TRIANGLE_GATHER_HOPPER_F16_384 = Wide<F16, 384, 24>, 2, 7;
+    TRIANGLE_GATHER_HOPPER_F32_384 = Wide<f32, 384, 24>, 2, 7;
 }
 
+/// The widest pair.
+const MAX_CHANNELS: usize = 384;
+const MIXED_TILES: u32 = HOPPER_MAX_HIDDEN as u32 / 64;
+
 #[repr(C)]
-struct Team<T, const C: usize> {
-    x: Tile<T, 64, C>,
+struct Team<P: Pair> {
+    pair: P,
     /// Channels by positions, 64 channels a tile.
-    mixed: [Tile<T, 64, 64>; HOPPER_MAX_HIDDEN / 64],
+    mixed: [Tile<Operand<P>, 64, 64>; MIXED_TILES as usize],
 }
 
 #[repr(C)]
-struct Shared<T, const C: usize, const TEAMS: usize, const STAGES: usize> {
-    weights: Weights<T, 64, STAGES>,
-    teams: [Team<T, C>; TEAMS],
-    gate_biases: Array<f32, C>,
-    biases: Array<f32, C>,
+struct Shared<P: Pair, const TEAMS: usize, const STAGES: usize> {
+    weights: Weights<Operand<P>, 64, STAGES>,
+    teams: [Team<P>; TEAMS],
+    gate_biases: Array<f32, MAX_CHANNELS>,
+    biases: Array<f32, MAX_CHANNELS>,
     mixed_loaded: [Barrier; TEAMS],
 }
 
-impl<T, const C: usize, const TEAMS: usize, const STAGES: usize> Block for Shared<T, C, TEAMS, STAGES> {
+impl<P: Pair, const TEAMS: usize, const STAGES: usize> Block for Shared<P, TEAMS, STAGES> {
     const THREADS: u32 = (TEAMS as u32 + 1) * WARPGROUP;
 }
 
-fn gather<A: Activation, const C: usize, const TEAMS: usize, const STAGES: usize>(
+fn gather<P: Pair, const TEAMS: usize, const STAGES: usize>(
     maps: &HopperMaps,
     params: &HopperParams,
-    shared: &Shared<A::Operand, C, TEAMS, STAGES>,
+    shared: &Shared<P, TEAMS, STAGES>,
 ) {
-    let (p, teams, threads) = (&params.op, TEAMS as u32, Shared::<A::Operand, C, TEAMS, STAGES>::THREADS);
-    init_barriers(threads, || {
+    let (p, teams) = (&params.op, TEAMS as u32);
+    init_barriers(Shared::<P, TEAMS, STAGES>::THREADS, || {
         shared.weights.0.init(1, 0, 4 * teams);
+        shared.teams.iter().for_each(|team| team.pair.init());
         shared.mixed_loaded.iter().for_each(|barrier| barrier.init(1));
     });
 
-    let (team, steps, hidden_slices) = (Warpgroup::current(), C as u32 / 64, p.hidden / 64);
+    let (team, steps, hidden_slices) = (Warpgroup::current(), P::CHANNELS / 64, p.hidden / 64);
     let slices = steps * (steps + hidden_slices);
     if team.index == teams {
         shrink_registers::<32>();
@@ -80,54 +88,57 @@ fn gather<A: Activation, const C: usize, const TEAMS: usize, const STAGES: usize
         }
         return;
     }
-    if TEAMS == 3 {
-        grow_registers::<160>()
-    } else {
-        grow_registers::<232>()
-    }
+    take_registers::<TEAMS>();
     let index = team.index as usize % TEAMS;
-    let (Team { x, mixed }, mixed_loaded) = (&shared.teams[index], &shared.mixed_loaded[index]);
-    let mixed = |slice: u32| &mixed[slice as usize % mixed.len()];
-    let load_mixed = |Position { batch, i, j, .. }| {
-        if team.is_leader() {
-            let barrier = mixed_loaded.expect(hidden_slices as usize * size_of_val(mixed(0)));
-            (0..hidden_slices).for_each(|slice| mixed(slice).load(&maps.planes, [j, 64 * slice, i, batch], barrier));
+    let (Team { pair, mixed }, mixed_loaded) = (&shared.teams[index], &shared.mixed_loaded[index]);
+    // If two rounds' m fit, the next comes a whole round ahead.
+    let holds_two = 2 * hidden_slices <= MIXED_TILES;
+    let mixed = |round: u32, slice: u32| &mixed[((round * hidden_slices + slice) % MIXED_TILES) as usize];
+    let load_mixed = |round: u32, Position { batch, i, j, is_real }| {
+        if team.is_leader() && is_real {
+            let barrier = mixed_loaded.expect(hidden_slices as usize * size_of_val(mixed(0, 0)));
+            for slice in 0..hidden_slices {
+                mixed(round, slice).load(&maps.planes, [j, 64 * slice, i, batch], barrier);
+            }
         }
     };
-    let (mut next, rounds) = (params.position(0, team.index, teams), params.rounds(teams));
-    load_mixed(next);
-    pair::prefetch::<A, C>(&maps.pair, next, team);
-    shared.gate_biases.fill(&p.out_gate.bias, C as u32, teams * WARPGROUP);
-    shared.biases.fill(&p.out_project.bias, C as u32, teams * WARPGROUP);
+    let mut next = params.position(0, team.index, teams);
+    pair.request(&maps.pair, next, team);
+    load_mixed(0, next);
+    shared.gate_biases.fill(&p.out_gate.bias, P::CHANNELS, teams * WARPGROUP);
+    shared.biases.fill(&p.out_project.bias, P::CHANNELS, teams * WARPGROUP);
     sync_threads(teams * WARPGROUP);
     let mut weights = shared.weights.reader(slices);
 
-    for round in 0..rounds {
+    for round in 0..params.rounds(teams) {
         let at = core::mem::replace(&mut next, params.position(round + 1, team.index, teams));
-        match TEAMS {
-            3 => pair::stage::<A, C, 8>(p, at, p.normalized_gate, x, team),
-            _ => pair::stage::<A, C, 24>(p, at, p.normalized_gate, x, team),
-        }
-        let mask_factor = params.mask_factor::<A::Operand>(at.batch);
+        let x = pair.take(p, at, round, p.normalized_gate, team);
+        pair.request(&maps.pair, next, team);
+        let mask_factor = params.mask_factor::<Operand<P>>(at.batch);
         let eps = (params.mixed_eps * (mask_factor * mask_factor) * (mask_factor * mask_factor)).max(f32::MIN_POSITIVE);
-        mixed_loaded.wait(round);
-        let factors = inverse_deviations((0..hidden_slices).map(mixed), p.hidden, eps, team);
-
-        // Any earlier, or any wider, the tile would not survive in L2 until its turn.
-        if C <= 128 {
-            pair::prefetch::<A, C>(&maps.pair, next, team);
+        if at.is_real {
+            mixed_loaded.wait(round);
         }
+        if holds_two {
+            team.sync();
+            load_mixed(round + 1, next);
+        }
+        let factors = inverse_deviations((0..hidden_slices).map(|slice| mixed(round, slice)), p.hidden, eps, team);
+
         for step in 0..steps {
             let gate_biases = Columns::<64>::read(&shared.gate_biases, 64 * step);
-            let gates = weights.apply(Acc::from_fn(|at| gate_biases[at]), steps, |column| x.matrix().part(0, column));
-            let projections = weights.apply(Acc::zero(), hidden_slices, |column| mixed(column / 64).transposed());
-            if step + 1 == steps && round + 1 < rounds {
+            let gates = weights.apply(Acc::from_fn(|at| gate_biases[at]), steps, |column| P::slice(&x, column));
+            let projections =
+                weights.apply(Acc::zero(), hidden_slices, |column| mixed(round, column / 64).transposed());
+            if step + 1 == steps {
                 team.sync();
-                load_mixed(next);
+                if !holds_two {
+                    load_mixed(round + 1, next);
+                }
             }
             let biases = Columns::<64>::read(&shared.biases, 64 * step);
-            let out = projections.map(|x, at| gated::<A::Operand>(fma(x, factors[at.half()], biases[at]), gates[at]));
-            store::<A>(p, at, 64 * step, &out, team);
+            let out = projections.map(|x, at| gated::<Operand<P>>(fma(x, factors[at.half()], biases[at]), gates[at]));
+            store::<P::Activation>(p, at, 64 * step, &out, team);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The triangle update's own kernels on Hopper.
 //!
-//! Blocks are persistent. Each warpgroup takes tiles of 64 positions in one row of the pair, which it reads with plain
-//! loads, normalizes and rounds into shared memory. One more warp feeds them all the [`weights`].
+//! Blocks are persistent. Each warpgroup takes tiles of 64 positions in one row of the [`pair`], which it normalizes
+//! and rounds. One more warp feeds them all the [`weights`].
 //!
 //! In f16, a, b and m are scaled by powers of two to stay in range: by the weights' size, the mask's and √N. The last
 //! norm undoes all three, given an epsilon that is scaled to match.
@@ -17,7 +17,7 @@ pub use mask::*;
 pub use project::*;
 
 use super::{Params, sigmoid};
-use crate::arch::{Half, block_idx, fma, grid_dim, tanh};
+use crate::arch::{Half, block_idx, fma, grid_dim, grow_registers, tanh};
 use crate::{Maps, Tensor, TensorMap};
 
 /// Positions in a tile, and the step in which H may grow.
@@ -29,7 +29,7 @@ pub const HOPPER_MAX_HIDDEN: usize = 256;
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct HopperMaps {
-    /// `(C, j, i, B)`, for prefetching, in panels of 64 rows.
+    /// `(C, j, i, B)`, in panels of 64 rows.
     pub pair: TensorMap,
     /// The planes that the kernel writes or reads, `(j, H, i, planes)`, in panels of 64 rows.
     pub planes: TensorMap,
@@ -79,6 +79,11 @@ impl HopperParams {
         let (row, part) = (last_real / size.div_ceil(HOPPER_TILE), last_real % size.div_ceil(HOPPER_TILE));
         Position { batch: row / size, i: row % size, j: part * HOPPER_TILE, is_real: tile < tiles }
     }
+}
+
+/// Gives one of `TEAMS` warpgroups its share of the registers that the weights' feeder leaves.
+fn take_registers<const TEAMS: usize>() {
+    if TEAMS == 3 { grow_registers::<160>() } else { grow_registers::<232>() }
 }
 
 /// `2 · half_value · sigmoid(2 · half_gate)`. One special instruction is accurate enough for bf16.

@@ -1,103 +1,107 @@
 //! The pair to a and b. Each step makes 64 channels of one of them, from 64 projections and their 64 gates.
 
-use super::pair::{self, Activation};
+use super::pair::{Narrow, Operand, Pair, Wide};
 use super::weights::Weights;
-use super::{HOPPER_MAX_HIDDEN, HopperMaps, HopperParams, Position, gated};
+use super::{HOPPER_MAX_HIDDEN, HopperMaps, HopperParams, Position, gated, take_registers};
 use crate::Block;
-use crate::arch::{Bf16, F16, grow_registers, kernel, shrink_registers, sync_threads};
+use crate::arch::{Bf16, F16, kernel, shrink_registers, sync_threads};
 use crate::tile::{Acc, Array, Columns, Place, Tile, WARPGROUP, Warpgroup, init_barriers};
 
 /// Rows in a slice of this kernel's weights.
 pub const PROJECT_ROWS: usize = 128;
 
-const TEAMS: u32 = 3;
-const THREADS: u32 = (TEAMS + 1) * WARPGROUP;
-
 macro_rules! variants {
-    ($($bf16:ident, $f16:ident, $f32:ident = $channels:literal, $stages:literal;)*) => {
+    ($($name:ident = $pair:ty, $teams:literal, $stages:literal;)*) => {
         kernel! {$(
-            /// The number is C.
-            $bf16: <HopperMaps, HopperParams> = hopper project::<Bf16, $channels, $stages>;
-            /// The same in f16.
-            $f16: <HopperMaps, HopperParams> = hopper project::<F16, $channels, $stages>;
-            /// The same from f32, to planes in bf16.
-            $f32: <HopperMaps, HopperParams> = hopper project::<f32, $channels, $stages>;
+            /// The pair's type, and C. From f32, the planes are in bf16.
+            $name: <HopperMaps, HopperParams> = hopper project::<$pair, $teams, $stages>;
         )*}
     };
 }
 
 variants! {
-    TRIANGLE_PROJECT_HOPPER_BF16_64, TRIANGLE_PROJECT_HOPPER_F16_64, TRIANGLE_PROJECT_HOPPER_F32_64 = 64, 8;
-    TRIANGLE_PROJECT_HOPPER_BF16_128, TRIANGLE_PROJECT_HOPPER_F16_128, TRIANGLE_PROJECT_HOPPER_F32_128 = 128, 9;
-    TRIANGLE_PROJECT_HOPPER_BF16_256, TRIANGLE_PROJECT_HOPPER_F16_256, TRIANGLE_PROJECT_HOPPER_F32_256 = 256, 6;
-    TRIANGLE_PROJECT_HOPPER_BF16_384, TRIANGLE_PROJECT_HOPPER_F16_384, TRIANGLE_PROJECT_HOPPER_F32_384 = 384, 3;
+    TRIANGLE_PROJECT_HOPPER_BF16_64 = Narrow<Bf16, 64>, 3, 8;
+    TRIANGLE_PROJECT_HOPPER_F16_64 = Narrow<F16, 64>, 3, 8;
+    TRIANGLE_PROJECT_HOPPER_F32_64 = Narrow<f32, 64>, 3, 8;
+    TRIANGLE_PROJECT_HOPPER_BF16_128 = Narrow<Bf16, 128>, 3, 8;
+    TRIANGLE_PROJECT_HOPPER_F16_128 = Narrow<F16, 128>, 3, 8;
+    TRIANGLE_PROJECT_HOPPER_F32_128 = Narrow<f32, 128>, 2, 8;
+    TRIANGLE_PROJECT_HOPPER_BF16_256 = Wide<Bf16, 256, 8>, 3, 6;
+    TRIANGLE_PROJECT_HOPPER_F16_256 = Wide<F16, 256, 8>, 3, 6;
+    TRIANGLE_PROJECT_HOPPER_F32_256 = Wide<f32, 256, 8>, 3, 6;
+    TRIANGLE_PROJECT_HOPPER_BF16_384 = Wide<Bf16, 384, 8>, 3, 3;
+    TRIANGLE_PROJECT_HOPPER_F16_384 = Wide<F16, 384, 8>, 3, 3;
+    TRIANGLE_PROJECT_HOPPER_F32_384 = Wide<f32, 384, 8>, 3, 3;
 }
 
 #[repr(C)]
-struct Team<T, const C: usize> {
-    x: Tile<T, 64, C>,
+struct Team<P: Pair> {
+    pair: P,
     /// Channels by positions.
-    staging: Tile<T, 64, 64>,
+    staging: Tile<Operand<P>, 64, 64>,
 }
 
 #[repr(C)]
-struct Shared<T, const C: usize, const STAGES: usize> {
-    weights: Weights<T, PROJECT_ROWS, STAGES>,
-    teams: [Team<T, C>; TEAMS as usize],
+struct Shared<P: Pair, const TEAMS: usize, const STAGES: usize> {
+    weights: Weights<Operand<P>, PROJECT_ROWS, STAGES>,
+    teams: [Team<P>; TEAMS],
     biases: Array<f32, { 4 * HOPPER_MAX_HIDDEN }>,
 }
 
-impl<T, const C: usize, const STAGES: usize> Block for Shared<T, C, STAGES> {
-    const THREADS: u32 = THREADS;
+impl<P: Pair, const TEAMS: usize, const STAGES: usize> Block for Shared<P, TEAMS, STAGES> {
+    const THREADS: u32 = (TEAMS as u32 + 1) * WARPGROUP;
 }
 
-fn project<A: Activation, const C: usize, const STAGES: usize>(
+fn project<P: Pair, const TEAMS: usize, const STAGES: usize>(
     maps: &HopperMaps,
     params: &HopperParams,
-    shared: &Shared<A::Operand, C, STAGES>,
+    shared: &Shared<P, TEAMS, STAGES>,
 ) {
-    let p = &params.op;
-    init_barriers(THREADS, || shared.weights.0.init(1, 0, 4 * TEAMS));
+    let (p, teams) = (&params.op, TEAMS as u32);
+    init_barriers(Shared::<P, TEAMS, STAGES>::THREADS, || {
+        shared.weights.0.init(1, 0, 4 * teams);
+        shared.teams.iter().for_each(|team| team.pair.init());
+    });
 
-    let (team, steps, slices) = (Warpgroup::current(), 2 * p.hidden / 64, C as u32 / 64);
-    if team.index == TEAMS {
+    let (team, steps, slices) = (Warpgroup::current(), 2 * p.hidden / 64, P::CHANNELS / 64);
+    if team.index == teams {
         shrink_registers::<32>();
         if team.is_leader() {
-            shared.weights.feed(&maps.weights, steps * slices, params.rounds(TEAMS));
+            shared.weights.feed(&maps.weights, steps * slices, params.rounds(teams));
         }
         return;
     }
-    grow_registers::<160>();
-    let Team { x, staging } = &shared.teams[(team.index % TEAMS) as usize];
+    take_registers::<TEAMS>();
+    let Team { pair, staging } = &shared.teams[team.index as usize % TEAMS];
     let mut weights = shared.weights.reader(steps * slices);
     let scaled = |masks: [f32; 2], at: Position| {
-        let factor = params.mask_factor::<A::Operand>(at.batch);
+        let factor = params.mask_factor::<Operand<P>>(at.batch);
         masks.map(|mask| mask * factor)
     };
-    let mut next = params.position(0, team.index, TEAMS);
-    pair::prefetch::<A, C>(&maps.pair, next, team);
+    let mut next = params.position(0, team.index, teams);
+    pair.request(&maps.pair, next, team);
     let fetch_masks = |at: Position| {
         let columns = Place::rows().map(|row| at.j + team.first_row() + row);
         p.fetch_mask::<2>(move |half| ([at.batch, at.i, columns[half]], columns[half] < p.size))
     };
     let first_masks = fetch_masks(next);
-    shared.biases.fill(&p.project.bias, 4 * p.hidden, TEAMS * WARPGROUP);
-    sync_threads(TEAMS * WARPGROUP);
+    shared.biases.fill(&p.project.bias, 4 * p.hidden, teams * WARPGROUP);
+    sync_threads(teams * WARPGROUP);
     let mut masks = scaled(first_masks(), next);
-    for round in 0..params.rounds(TEAMS) {
-        let at = core::mem::replace(&mut next, params.position(round + 1, team.index, TEAMS));
-        pair::stage::<A, C, 8>(p, at, true, x, team);
+    for round in 0..params.rounds(teams) {
+        let at = core::mem::replace(&mut next, params.position(round + 1, team.index, teams));
         let next_masks = fetch_masks(next);
+        let x = pair.take(p, at, round, true, team);
+        pair.request(&maps.pair, next, team);
 
         for step in 0..steps {
-            // The next tiles of all blocks must fit in L2 while they wait, so wide ones come late.
-            if step == if C <= 128 { 0 } else { steps - 1 } {
-                pair::prefetch::<A, C>(&maps.pair, next, team);
+            if step + 1 == steps {
+                P::prefetch(&maps.pair, next, team);
             }
             let biases = Columns::<PROJECT_ROWS>::read(&shared.biases, PROJECT_ROWS as u32 * step);
-            let sums = weights.apply(Acc::from_fn(|at| biases[at]), slices, |column| x.matrix().part(0, column));
+            let sums = weights.apply(Acc::from_fn(|at| biases[at]), slices, |column| P::slice(&x, column));
             let (projections, gates) = (sums.part::<64>(0), sums.part::<64>(1));
-            let result = projections.map(|x, at| gated::<A::Operand>(x * masks[at.half()], gates[at])).narrow();
+            let result = projections.map(|x, at| gated::<Operand<P>>(x * masks[at.half()], gates[at])).narrow();
 
             let (plane, channel) = if 64 * step < p.hidden { (0, 64 * step) } else { (p.batch, 64 * step - p.hidden) };
             let send = || {

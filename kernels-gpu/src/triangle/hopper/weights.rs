@@ -5,7 +5,7 @@
 
 use crate::TensorMap;
 use crate::arch::Half;
-use crate::tile::{Acc, InFlight, Matrix, Ring, Slot, Tile};
+use crate::tile::{Acc, InFlight, LeftOperand, Ring, Slot, Tile};
 
 /// A ring of slices with `ROWS` output channels.
 pub struct Weights<T, const ROWS: usize, const STAGES: usize>(pub Ring<Tile<T, ROWS, 64>, STAGES>);
@@ -50,11 +50,11 @@ impl<'a, T: Half, const ROWS: usize, const STAGES: usize> Reader<'a, T, ROWS, ST
     }
 
     /// `sums` plus the product of an input and the next `slices` slices. `input` gives its columns from the one named.
-    pub fn apply<const TRANSPOSED: bool>(
+    pub fn apply<L: LeftOperand<T, 64>>(
         &mut self,
         sums: Acc<ROWS>,
         slices: u32,
-        input: impl Fn(u32) -> Matrix<T, 64, 64, TRANSPOSED>,
+        input: impl Fn(u32) -> L,
     ) -> Acc<ROWS> {
         let mut previous = self.advance();
         let weights = previous.loaded().transposed();
