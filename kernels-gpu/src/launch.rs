@@ -8,6 +8,8 @@ pub trait Block: Sized {
     const THREADS: u32;
     /// Blocks that must fit on one multiprocessor, which bounds their registers.
     const PER_MULTIPROCESSOR: u32 = 1;
+    /// Whether the kernel itself calls `follow_earlier_launch`, once it has done what does not depend on that launch.
+    const STARTS_EARLY: bool = false;
 }
 
 /// A kernel's tensor maps.

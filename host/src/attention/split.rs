@@ -31,7 +31,7 @@ pub fn plan(call: &Call, op: Params, is_decode: bool, planner: &mut Planner) -> 
     let most =
         (call.keys.tokens.min((op.window as usize).saturating_add(tile_tokens)) / SHORTEST_PIECE as usize).max(1);
     let is_ragged = call.queries.is_packed() || call.op.kv_lens.is_some() || call.op.kv_starts.is_some();
-    let cuts = is_decode && is_ragged && most > 1 && tiles <= MAX_CUT_TILES as usize;
+    let cuts = is_decode && is_ragged && most > 1 && (2..=MAX_CUT_TILES as usize).contains(&tiles);
     let pieces = match cuts {
         true => {
             tiles

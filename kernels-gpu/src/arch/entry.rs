@@ -37,7 +37,6 @@ macro_rules! kernel {
                     out(reg64) maps,
                     options(pure, nomem, nostack),
                 );
-                $crate::arch::follow_earlier_launch(&*maps);
                 $crate::arch::enter($function, &*maps, &arguments.params);
             }
         }
@@ -47,15 +46,10 @@ pub(crate) use kernel;
 
 /// Waits until the stream's earlier kernel has finished and its writes show, and lets the next one move in meanwhile.
 ///
-/// On Hopper every launch may start that early, so this comes before a kernel's first access to global memory. Only
+/// On Hopper every launch may start that early, so this comes before any access to memory that others may change. Only
 /// sm_90 has the instructions: `build-ptx` makes comments of them in the general tier, and the host revives them.
-#[cfg(target_arch = "nvptx64")]
-pub fn follow_earlier_launch<M>(maps: &M) {
-    for offset in (0..size_of::<M>()).step_by(size_of::<super::TensorMap>()) {
-        ptx!("prefetch.tensormap [{}];", in(reg64) core::ptr::from_ref(maps).addr() + offset);
-    }
-    ptx!("griddepcontrol.wait;");
-    ptx!("griddepcontrol.launch_dependents;");
+pub fn follow_earlier_launch() {
+    gpu_or_sim!(ptx!("griddepcontrol.wait;", "griddepcontrol.launch_dependents;"), ())
 }
 
 /// Runs one thread of a kernel, and leaves the marker from which `build-ptx` writes its launch bounds.
@@ -63,10 +57,16 @@ pub fn enter<M, P, B: crate::Block>(function: impl Fn(&M, &P, &B), maps: &M, par
     let shared: *const u8 = gpu_or_sim!(
         {
             ptx!(".pragma \"bounds {} {} {}\";", const B::THREADS, const B::PER_MULTIPROCESSOR, const size_of::<B>());
+            for offset in (0..size_of::<M>()).step_by(size_of::<super::TensorMap>()) {
+                ptx!("prefetch.tensormap [{}];", in(reg64) core::ptr::from_ref(maps).addr() + offset);
+            }
             super::shared_window().0
         },
         super::sim::shared_base()
     );
+    if !B::STARTS_EARLY {
+        follow_earlier_launch();
+    }
     // SAFETY: the launch gives the block `size_of::<B>()` bytes, aligned to 1024. A `Block` is made of cells that any
     // bytes may fill and that change only through the instructions of this module.
     function(maps, params, unsafe { &*shared.cast() });

@@ -2,8 +2,8 @@
 
 use core::f32::consts::LN_2;
 
-use crate::arch::{F16, exp2, fma, log2, recip, warp_vote_all};
-use crate::tile::{Acc, Frag, Place, lanes_sum};
+use crate::arch::{exp2, fma, log2, recip, warp_vote_all};
+use crate::tile::{Acc, Place, lanes_sum};
 
 /// Weights go up to 2^this, so that small ones stay within f16's normal range.
 const WEIGHT_EXPONENT: f32 = 15.0;
@@ -60,12 +60,7 @@ impl Rows {
     }
 
     /// Weighs the logits `scores · factors`, for values that share a scale. Each factor is 1, or keeps the logits small.
-    pub fn weigh<const N: usize>(
-        &mut self,
-        scores: &Acc<N>,
-        factors: [f32; 2],
-        ready: impl FnOnce() -> [f32; 2],
-    ) -> Weighed<N> {
+    pub fn weigh<const N: usize>(&mut self, scores: &Acc<N>, factors: [f32; 2]) -> Weighed<N> {
         let maxima = scores.row_maxima([f32::MIN; 2]);
         let shrink = [0, 1].map(|half| {
             let (largest, row) = (maxima[half] * factors[half], &mut self.softmax[half]);
@@ -73,20 +68,22 @@ impl Rows {
             let offset = if largest.abs() > 1e6 { largest } else { largest - (WEIGHT_EXPONENT - HEADROOM) };
             row.raise(offset.max(row.max))
         });
-        let factors = ready();
         let weights = scores.map(|score, at| exp2(fma(score, factors[at.half()], -self.softmax[at.half()].max)));
         weights.for_each(|weight, at| self.softmax[at.half()].sum += weight);
         (weights, shrink)
     }
 
-    /// The same against the maxima so far, which spares finding the tile's. It tells whether all the warp's weights fit
-    /// f16. If not, they do not count, and the tile must be weighed again.
-    pub fn try_weigh<const N: usize>(&mut self, scores: &Acc<N, i32>, factors: [f32; 2]) -> (Frag<F16, N>, bool) {
-        let weights = scores.map(|score, at| exp2(fma(score as f32, factors[at.half()], -self.softmax[at.half()].max)));
-        let (sums, weights) = (weights.fold_rows([-0.0; 2], |sum, weight| sum + weight), weights.narrow().settled());
+    /// Guesses such weights from the maxima so far, which spares finding the tile's.
+    pub fn guess<const N: usize>(&self, scores: &Acc<N, i32>, factors: [f32; 2]) -> Acc<N> {
+        scores.map(|score, at| exp2(fma(score as f32, factors[at.half()], -self.softmax[at.half()].max)))
+    }
+
+    /// Counts a guess if all its weights in the warp fit f16, and tells whether they do.
+    pub fn accept<const N: usize>(&mut self, weights: &Acc<N>) -> bool {
+        let sums = weights.fold_rows([-0.0; 2], |sum, weight| sum + weight);
         let fits = warp_vote_all(sums[0].max(sums[1]) < LARGEST_F16);
         (0..2).for_each(|half| self.softmax[half].sum += if fits { sums[half] } else { 0.0 });
-        (weights, fits)
+        fits
     }
 
     /// Weighs `logits`, and folds each value's own scale in. The units follow the largest such product so far.

@@ -63,18 +63,13 @@ impl Queries {
 
     /// Weighs it, where keys and values have a scale per head.
     #[inline(always)]
-    fn weigh<const KEYS: usize>(
-        &mut self,
-        scores: Acc<KEYS, i32>,
-        first: u32,
-        ready: impl FnOnce() -> [f32; 2],
-    ) -> Weighed<KEYS> {
+    fn weigh<const KEYS: usize>(&mut self, scores: Acc<KEYS, i32>, first: u32) -> Weighed<KEYS> {
+        // Settled, the scores are converted anew after a failed guess, rather than held in both forms.
         let (mut scores, mut factors) = (scores.settled().map(|score, _| score as f32), self.factors);
-        let fuses = self.fuses;
-        if !fuses {
+        if !self.fuses {
             (scores, factors) = (scores.map(|score, at| score * factors[at.half()]).settled(), [1.0; 2]);
         }
-        self.rows.weigh(&self.masked(scores, first), factors, || ready().map(|factor| if fuses { factor } else { 1.0 }))
+        self.rows.weigh(&self.masked(scores, first), factors)
     }
 
     /// The same with scales per token, which it reads from the stage before it releases that.
@@ -128,46 +123,47 @@ impl<const DV: usize, const KW: usize, const VW: usize, const KEYS: usize, const
                 queries.weigh_scaled(scores, first_key, (slot, keys))
             } else {
                 slot.release();
-                let weighed = queries.weigh(scores, first_key, || {
-                    turns.take();
-                    read_factors()
-                });
-                let weighed = (weighed.0.settled(), weighed.1);
-                turns.pass();
-                weighed
+                queries.weigh(scores, first_key)
             };
             let (mut weights, mut out) = (weights.narrow(), Acc::<DV>::zero());
             for tile in 1..tiles {
                 let (value_slot, slot) = (values.advance(), codes.advance());
                 let (v, keys) = (value_slot.loaded(), slot.loaded());
-                let (mixing, scoring) = (InFlight::new(out).add(weights, v.matrix()), score(keys));
-                out = mixing.wait_ahead_of::<1>();
-                value_slot.release();
+                let sums = InFlight::new(out);
+                let (scoring, mixing) = (score(keys), sums.add(weights, v.matrix()));
+                let (scores, first) = (scoring.wait_ahead_of::<1>(), first_key + tile * KEYS as u32);
 
-                let (scores, first) = (scoring.wait(), first_key + tile * KEYS as u32);
-                let (mut is_weighed, queries_plain) = (false, queries.is_plain::<KEYS>(first));
+                // Half of the weights are guessed under the product, which is all that there are registers for.
+                let (guesses, mut early) = (!PER_TOKEN && queries.is_plain::<KEYS>(first), Acc::<KEYS>::zero());
+                let is_early = |at: Place| at.slot() < KEYS / 8;
                 if !PER_TOKEN {
                     slot.release();
-                    if queries_plain {
-                        turns.take();
-                        (weights, is_weighed) = queries.rows.try_weigh(&scores, read_factors());
-                    }
+                    turns.take();
+                }
+                if guesses {
+                    early = queries.rows.guess(&scores, read_factors());
+                }
+                if !PER_TOKEN {
+                    turns.pass();
+                }
+                out = mixing.wait();
+                value_slot.release();
+                let mut is_weighed = false;
+                if guesses {
+                    let guess = queries
+                        .rows
+                        .guess(&scores, factors)
+                        .map(|late, at| if is_early(at) { early[at] } else { late });
+                    weights = guess.narrow().settled();
+                    is_weighed = queries.rows.accept(&guess);
                 }
                 if !is_weighed {
                     let (next, shrink) = if PER_TOKEN {
                         queries.weigh_scaled(scores, first, (slot, keys))
                     } else {
-                        queries.weigh(scores, first, || {
-                            if !queries_plain {
-                                turns.take()
-                            }
-                            read_factors()
-                        })
+                        queries.weigh(scores, first)
                     };
                     (weights, out) = (next.narrow(), out.map(|x, at| x * shrink[at.half()]).settled());
-                }
-                if !PER_TOKEN {
-                    turns.pass();
                 }
                 if tile.is_multiple_of(stretch) {
                     Parking::of(params).park(&mut queries.rows, &out, tile > stretch);

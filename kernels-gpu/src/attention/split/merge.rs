@@ -5,7 +5,7 @@ use core::array::from_fn;
 
 use super::{SPLIT_CHANNELS, SPLIT_WARPS, SplitParams, warp_number};
 use crate::Block;
-use crate::arch::{exp2, fma, kernel, lane_id, load_global, warp_shuffle_xor};
+use crate::arch::{exp2, fma, follow_earlier_launch, kernel, lane_id, load_global, warp_shuffle_xor};
 use crate::attention::channel_at;
 use crate::attention::softmax::Softmax;
 
@@ -22,6 +22,7 @@ struct Shared;
 impl Block for Shared {
     const THREADS: u32 = 32 * SPLIT_WARPS;
     const PER_MULTIPROCESSOR: u32 = 6;
+    const STARTS_EARLY: bool = true;
 }
 
 fn merge(_: &(), split: &SplitParams, _: &Shared) {
@@ -31,6 +32,7 @@ fn merge(_: &(), split: &SplitParams, _: &Shared) {
     let rows = (split.tile_tokens * split.tile_heads).max(1);
     let (channel, row) = (number % runs * (SPLIT_CHANNELS >> levels) + 4 * across, number / runs % rows);
     let (tile, strand_number) = (number / runs / rows / strands, number / runs / rows % strands);
+    follow_earlier_launch();
     if tile >= split.tiles {
         return;
     }

@@ -1,14 +1,13 @@
 //! One warp attends over one piece. Codes go from global memory straight into the operands of `mma`.
 //!
 //! A product does not care in which order its channels come, so each lane reads whole runs of 16 bytes. As soon as a
-//! step has used its keys or its values, the next step's are on their way into the same registers. The values have
-//! less time for that, so they wait in L2.
+//! step has used its keys or its values, the next step's are on their way into the same registers.
 
 use core::array::from_fn;
 
 use super::{SPLIT_WARPS, SplitParams, Strand, warp_number};
 use crate::arch::{
-    F16, fma, kernel, lane_id, mma_m16n8k16, mma_m16n8k32, pick_bytes, prefetch_global, store_global, stream_global,
+    F16, fma, kernel, lane_id, mma_m16n8k16, mma_m16n8k32, pick_bytes, store_global, stream_global,
     warp_shuffle_address, warp_shuffle_idx,
 };
 use crate::attention::job::{Job, mask};
@@ -142,7 +141,6 @@ fn attend<const RUNS: usize, const WORDS: usize, const DV: usize, const KEYS: us
         let ([k_scale, v_scale], scores) = (step.scales, score::<RUNS, KEYS>(&q, &k));
         step = Step::locate(p, job, first + KEYS as u32, end, page);
         (k, page) = (step.load_keys(p), page_of(first + 2 * KEYS as u32));
-        prefetch_global(step.v + u64::from(strand.first_channel), step.exists);
 
         let (sees, k_scale) = (mask(&visible, first), own_scales::<KEYS>(k_scale));
         let logits = scores.map(|score, at| {

@@ -8,7 +8,8 @@ use super::weights::Weights;
 use super::{HOPPER_MAX_HIDDEN, HopperMaps, HopperParams, Position, gated, take_registers};
 use crate::Block;
 use crate::arch::{
-    Bf16, F16, Half, fma, kernel, lane_id, load_global, recip, rsqrt, shrink_registers, store_global, sync_threads,
+    Bf16, F16, Half, fma, follow_earlier_launch, kernel, lane_id, load_global, recip, rsqrt, shrink_registers,
+    store_global, sync_threads,
 };
 use crate::tile::{Acc, Array, Barrier, Columns, Place, Tile, WARPGROUP, Warpgroup, init_barriers, lanes_sum};
 use crate::triangle::Params;
@@ -65,6 +66,7 @@ struct Shared<P: Pair, const TEAMS: usize, const STAGES: usize> {
 
 impl<P: Pair, const TEAMS: usize, const STAGES: usize> Block for Shared<P, TEAMS, STAGES> {
     const THREADS: u32 = (TEAMS as u32 + 1) * WARPGROUP;
+    const STARTS_EARLY: bool = true;
 }
 
 fn gather<P: Pair, const TEAMS: usize, const STAGES: usize>(
@@ -103,10 +105,12 @@ fn gather<P: Pair, const TEAMS: usize, const STAGES: usize>(
         }
     };
     let mut next = params.position(0, team.index, teams);
+    // The pair was complete before the update's first launch began.
     pair.request(&maps.pair, next, team);
-    load_mixed(0, next);
     shared.gate_biases.fill(&p.out_gate.bias, P::CHANNELS, teams * WARPGROUP);
     shared.biases.fill(&p.out_project.bias, P::CHANNELS, teams * WARPGROUP);
+    follow_earlier_launch();
+    load_mixed(0, next);
     sync_threads(teams * WARPGROUP);
     let mut weights = shared.weights.reader(slices);
 
@@ -127,9 +131,9 @@ fn gather<P: Pair, const TEAMS: usize, const STAGES: usize>(
 
         for step in 0..steps {
             let gate_biases = Columns::<64>::read(&shared.gate_biases, 64 * step);
-            let gates = weights.apply(Acc::from_fn(|at| gate_biases[at]), steps, |column| P::slice(&x, column));
+            let gates = weights.apply(Acc::from_fn(|at| gate_biases[at]), steps, |column| P::slice(&x, column), || {});
             let projections =
-                weights.apply(Acc::zero(), hidden_slices, |column| mixed(round, column / 64).transposed());
+                weights.apply(Acc::zero(), hidden_slices, |column| mixed(round, column / 64).transposed(), || {});
             if step + 1 == steps {
                 team.sync();
                 if !holds_two {

@@ -4,8 +4,8 @@ use super::pair::{Narrow, Operand, Pair, Wide};
 use super::weights::Weights;
 use super::{HOPPER_MAX_HIDDEN, HopperMaps, HopperParams, Position, gated, take_registers};
 use crate::Block;
-use crate::arch::{Bf16, F16, kernel, shrink_registers, sync_threads};
-use crate::tile::{Acc, Array, Columns, Place, Tile, WARPGROUP, Warpgroup, init_barriers};
+use crate::arch::{Bf16, F16, follow_earlier_launch, kernel, shrink_registers, sync_threads};
+use crate::tile::{Acc, Array, Columns, Frag, Place, Tile, WARPGROUP, Warpgroup, init_barriers};
 
 /// Rows in a slice of this kernel's weights.
 pub const PROJECT_ROWS: usize = 128;
@@ -50,6 +50,7 @@ struct Shared<P: Pair, const TEAMS: usize, const STAGES: usize> {
 
 impl<P: Pair, const TEAMS: usize, const STAGES: usize> Block for Shared<P, TEAMS, STAGES> {
     const THREADS: u32 = (TEAMS as u32 + 1) * WARPGROUP;
+    const STARTS_EARLY: bool = true;
 }
 
 fn project<P: Pair, const TEAMS: usize, const STAGES: usize>(
@@ -79,37 +80,50 @@ fn project<P: Pair, const TEAMS: usize, const STAGES: usize>(
         masks.map(|mask| mask * factor)
     };
     let mut next = params.position(0, team.index, teams);
+    shared.biases.fill(&p.project.bias, 4 * p.hidden, teams * WARPGROUP);
+    follow_earlier_launch();
     pair.request(&maps.pair, next, team);
     let fetch_masks = |at: Position| {
         let columns = Place::rows().map(|row| at.j + team.first_row() + row);
         p.fetch_mask::<2>(move |half| ([at.batch, at.i, columns[half]], columns[half] < p.size))
     };
     let first_masks = fetch_masks(next);
-    shared.biases.fill(&p.project.bias, 4 * p.hidden, teams * WARPGROUP);
     sync_threads(teams * WARPGROUP);
     let mut masks = scaled(first_masks(), next);
     for round in 0..params.rounds(teams) {
         let at = core::mem::replace(&mut next, params.position(round + 1, team.index, teams));
-        let next_masks = fetch_masks(next);
         let x = pair.take(p, at, round, true, team);
         pair.request(&maps.pair, next, team);
+        let next_masks = fetch_masks(next);
 
+        let send = |result: &Frag<Operand<P>, 64>, step: u32| {
+            let (plane, channel) = if 64 * step < p.hidden { (0, 64 * step) } else { (p.batch, 64 * step - p.hidden) };
+            let store = || {
+                if at.is_real {
+                    staging.store(&maps.planes, [at.j, channel, at.i, plane + at.batch]);
+                }
+            };
+            team.store_staged(|| staging.write_transposed(0, team.first_row(), result), store);
+        };
+        // Each step's result leaves under the next step's product, where the registers allow it.
+        let (mut result, defers) = (Acc::zero().narrow(), P::CHANNELS <= 128);
         for step in 0..steps {
             if step + 1 == steps {
                 P::prefetch(&maps.pair, next, team);
             }
             let biases = Columns::<PROJECT_ROWS>::read(&shared.biases, PROJECT_ROWS as u32 * step);
-            let sums = weights.apply(Acc::from_fn(|at| biases[at]), slices, |column| P::slice(&x, column));
-            let (projections, gates) = (sums.part::<64>(0), sums.part::<64>(1));
-            let result = projections.map(|x, at| gated::<Operand<P>>(x * masks[at.half()], gates[at])).narrow();
-
-            let (plane, channel) = if 64 * step < p.hidden { (0, 64 * step) } else { (p.batch, 64 * step - p.hidden) };
-            let send = || {
-                if at.is_real {
-                    staging.store(&maps.planes, [at.j, channel, at.i, plane + at.batch]);
+            let send_earlier = || {
+                if defers && step > 0 {
+                    send(&result, step - 1)
                 }
             };
-            team.store_staged(|| staging.write_transposed(0, team.first_row(), &result), send);
+            let sums =
+                weights.apply(Acc::from_fn(|at| biases[at]), slices, |column| P::slice(&x, column), send_earlier);
+            let (projections, gates) = (sums.part::<64>(0), sums.part::<64>(1));
+            result = projections.map(|x, at| gated::<Operand<P>>(x * masks[at.half()], gates[at])).narrow();
+            if !defers || step + 1 == steps {
+                send(&result, step);
+            }
         }
         masks = scaled(next_masks(), next);
     }

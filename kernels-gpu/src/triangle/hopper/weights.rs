@@ -50,11 +50,13 @@ impl<'a, T: Half, const ROWS: usize, const STAGES: usize> Reader<'a, T, ROWS, ST
     }
 
     /// `sums` plus the product of an input and the next `slices` slices. `input` gives its columns from the one named.
+    /// `meanwhile` runs under the end of the product.
     pub fn apply<L: LeftOperand<T, 64>>(
         &mut self,
         sums: Acc<ROWS>,
         slices: u32,
         input: impl Fn(u32) -> L,
+        meanwhile: impl FnOnce(),
     ) -> Acc<ROWS> {
         let mut previous = self.advance();
         let weights = previous.loaded().transposed();
@@ -73,6 +75,7 @@ impl<'a, T: Half, const ROWS: usize, const STAGES: usize> Reader<'a, T, ROWS, ST
             }
             previous = slot;
         }
+        meanwhile();
         let sums = sums.wait();
         self.release(previous);
         sums
