@@ -38,7 +38,7 @@ pub fn plan(call: &Call, op: Params, is_decode: bool, planner: &mut Planner) -> 
                 + (if 8 * tiles <= wave {
                     wave - tiles
                 } else {
-                    std::env::var("W").map_or(WAVES, |w| w.parse().unwrap()) * wave - tiles.min(wave)
+                    std::env::var("W").map_or(250, |w| w.parse().unwrap()) * wave / 100
                 })
                 .min(tiles * most)
         }

@@ -16,7 +16,6 @@ pub fn product(
     weight: &View,
     latent: &View,
     hopper: bool,
-    ahead: Ahead,
     planner: &mut Planner,
 ) -> Result<ReduceParams> {
     let [batch, tokens, columns] = [hidden.shape[0], hidden.shape[1], weight.shape[1]];
@@ -38,7 +37,7 @@ pub fn product(
             _ => &MLA_DOWN_HOPPER_BF16_192,
         };
         let maps = DownMaps { hidden: operand_map(&row, false), weight: operand_map(weight, false) };
-        let params = DownParams { sizes, parts: parts.param(), ahead };
+        let params = DownParams { sizes, parts: parts.param() };
         planner.launch_persistent(kernel, [sizes.tiles([GEMM_ROWS, width]), 1], maps, params)?;
     } else if count == 1 {
         Matmul { a: row, b: [weight.clone(), weight.clone()], c: parts, scale: 1.0 }.general(planner)?;

@@ -128,18 +128,6 @@ pub fn stream_global<W: Word>(address: u64, wanted: bool) -> W {
     )
 }
 
-/// Starts bringing a line of global memory into L2, if `wanted`. It is only a hint.
-pub fn prefetch_global(address: u64, wanted: bool) {
-    gpu_or_sim!(
-        ptx!(
-            "{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p prefetch.global.L2 [{}]; }}",
-            in(reg32) u32::from(wanted),
-            in(reg64) address,
-        ),
-        _ = load_global::<u8>(address, wanted)
-    )
-}
-
 /// Writes global memory if `wanted`.
 pub fn store_global<W: Word>(address: u64, value: W, wanted: bool) {
     gpu_or_sim!(

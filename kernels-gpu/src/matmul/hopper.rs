@@ -43,14 +43,14 @@ macro_rules! variants {
 
 variants! {
     MATMUL_HOPPER_BF16_256 = Bf16, 256, 4, false, false;
-    MATMUL_HOPPER_BF16_AT_192 = Bf16, 192, 5, true, false;
+    MATMUL_HOPPER_BF16_AT_192 = Bf16, 192, 4, true, false;
     MATMUL_HOPPER_BF16_AT_256 = Bf16, 256, 4, true, false;
-    MATMUL_HOPPER_BF16_BT_192 = Bf16, 192, 5, false, true;
+    MATMUL_HOPPER_BF16_BT_192 = Bf16, 192, 4, false, true;
     MATMUL_HOPPER_BF16_BT_256 = Bf16, 256, 4, false, true;
     MATMUL_HOPPER_F16_256 = F16, 256, 4, false, false;
-    MATMUL_HOPPER_F16_AT_192 = F16, 192, 5, true, false;
+    MATMUL_HOPPER_F16_AT_192 = F16, 192, 4, true, false;
     MATMUL_HOPPER_F16_AT_256 = F16, 256, 4, true, false;
-    MATMUL_HOPPER_F16_BT_192 = F16, 192, 5, false, true;
+    MATMUL_HOPPER_F16_BT_192 = F16, 192, 4, false, true;
     MATMUL_HOPPER_F16_BT_256 = F16, 256, 4, false, true;
 }
 
@@ -63,6 +63,14 @@ fn matmul<T: Half, const WIDTH: usize, const SQUARES: usize, const STAGES: usize
     let (tiles, steps) = (|| p.sizes.own_tiles([GEMM_ROWS, WIDTH as u32]), p.sizes.depth.div_ceil(GEMM_STEP));
     gemm_roles(
         &shared.ring,
+        || {
+            if let Some(Origin { side, column, .. }) = tiles().next()
+                && p.shares_b
+                && !BT
+            {
+                GemmStage::<T, SQUARES>::prefetch((&maps.b[side as usize % 2], column, 0), steps);
+            }
+        },
         |slots| {
             for Origin { batch, side, row, column } in tiles() {
                 let b = (&maps.b[side as usize % 2], column, if p.shares_b { 0 } else { batch });

@@ -1,7 +1,7 @@
 //! The first product, left in f32 for `reduce`. Its depth may be cut into parts, so that few tokens fill the GPU.
 
-use crate::arch::{Bf16, F16, Half, block_idx, grid_dim, kernel, prefetch_global, store_global};
-use crate::tile::{GEMM_ROWS, GEMM_STEP, GEMM_THREADS, GemmStage, Origin, Place, Ring, SPARE_THREADS, gemm_roles};
+use crate::arch::{Bf16, F16, Half, kernel, store_global};
+use crate::tile::{GEMM_ROWS, GEMM_STEP, GEMM_THREADS, GemmStage, Origin, Place, Ring, gemm_roles};
 use crate::{Block, Maps, Sizes, Tensor, TensorMap};
 
 /// Tensor maps of the kernels, with their axes innermost first.
@@ -25,34 +25,6 @@ pub struct DownParams {
     pub sizes: Sizes,
     /// `[B, parts, S, columns]` in f32, with rows padded to whole pairs.
     pub parts: Tensor<4>,
-    /// What the second product will read.
-    pub ahead: Ahead,
-}
-
-/// Weights to bring into L2. With few tokens, memory would otherwise idle until the second product starts.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct Ahead {
-    /// Both have the sizes below.
-    pub weights: [Tensor<2>; 2],
-    /// Rows of each.
-    pub rows: u32,
-    /// Lines of 128 bytes in a row.
-    pub lines: u32,
-}
-
-impl Ahead {
-    /// Nothing.
-    pub const NONE: Self = Self { weights: [Tensor::ABSENT; 2], rows: 0, lines: 0 };
-
-    /// Does the share of one of each block's spare threads.
-    fn prefetch(&self, thread: u32) {
-        let (first, step) = (block_idx() * SPARE_THREADS + thread, grid_dim() * SPARE_THREADS);
-        for index in (first..self.rows * self.lines).step_by(step as usize) {
-            let (row, offset) = (index / self.lines.max(1), 128 * u64::from(index % self.lines.max(1)));
-            (0..2).for_each(|side| prefetch_global(self.weights[side].at([row, 0]) + offset, true));
-        }
-    }
 }
 
 kernel! {
@@ -70,6 +42,7 @@ struct Shared<T, const SQUARES: usize, const STAGES: usize>(Ring<GemmStage<T, SQ
 
 impl<T, const SQUARES: usize, const STAGES: usize> Block for Shared<T, SQUARES, STAGES> {
     const THREADS: u32 = GEMM_THREADS;
+    const STARTS_EARLY: bool = true;
 }
 
 fn down<T: Half, const WIDTH: usize, const SQUARES: usize, const STAGES: usize>(
@@ -85,12 +58,13 @@ fn down<T: Half, const WIDTH: usize, const SQUARES: usize, const STAGES: usize>(
     };
     gemm_roles(
         &shared.0,
+        || {},
         |slots| {
             for Origin { batch, side, row, column } in tiles() {
                 GemmStage::produce(slots, (&maps.hidden, row, batch), (&maps.weight, column, 0), steps(side));
             }
         },
-        |thread| p.ahead.prefetch(thread),
+        |_| {},
         |slots, team| {
             for Origin { batch, side, row, column } in tiles() {
                 let sums = GemmStage::consume::<WIDTH, _>(slots, team, steps(side).len() as u32, || {});

@@ -1,11 +1,8 @@
 //! Both products in one launch. A block takes 128 tokens down, and their latent never leaves its registers.
 
-use crate::arch::{Bf16, F16, Half, kernel, tma_prefetch};
+use crate::arch::{Bf16, F16, Half, kernel};
 use crate::tile::{GEMM_ROWS, GEMM_STEP, GemmShared, GemmStage, Origin, Outbox, gemm_roles};
 use crate::{Maps, Sizes, TensorMap};
-
-/// Steps of each block's next tokens that L2 has room for.
-const AHEAD_STEPS: u32 = 8;
 
 /// Tensor maps of the fused kernels, with their axes innermost first.
 #[derive(Clone, Copy, Debug)]
@@ -55,21 +52,11 @@ fn expand<T: Half, const R: usize, const HALF: usize, const SQUARES: usize, cons
     let outputs = || (0..2 * p.columns.div_ceil(128)).map(|index| (index % 2, index / 2 * 128));
     gemm_roles(
         &shared.ring,
+        || {},
         |slots| {
-            let mut later = tiles().skip(1);
             for Origin { batch, row, .. } in tiles() {
                 GemmStage::produce(slots, (&maps.hidden, row, batch), (&maps.down, 0, 0), 0..steps);
-                let next = later.next();
-                for (step, (side, column)) in (0..).zip(outputs()) {
-                    GemmStage::produce_right(slots, &maps.up[side as usize], column);
-                    // L2 soaks up the results, so memory would idle during the second product.
-                    if let Some(Origin { batch, row, .. }) = next
-                        && step < steps.min(AHEAD_STEPS)
-                    {
-                        (0..2)
-                            .for_each(|half| tma_prefetch(&maps.hidden, [step * GEMM_STEP, row + 64 * half, batch, 0]));
-                    }
-                }
+                outputs().for_each(|(side, column)| GemmStage::produce_right(slots, &maps.up[side as usize], column));
             }
         },
         |_| {},

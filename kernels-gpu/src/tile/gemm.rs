@@ -6,10 +6,16 @@ use super::product::LeftOperand;
 use super::ring::Slots;
 use super::{Acc, Frag, InFlight, Matrix, Ring, Staging, Tile, WARPGROUP, Warpgroup, init_barriers, multiply};
 use crate::Block;
-use crate::arch::{Half, PANEL_ROW_BYTES, TensorMap, grow_registers, shared_address, shrink_registers};
+use crate::arch::{
+    Half, PANEL_ROW_BYTES, TensorMap, follow_earlier_launch, grow_registers, shared_address, shrink_registers,
+    tma_prefetch,
+};
 
 /// Depth of the operands in one stage, and rows in the panels of every map.
 pub const GEMM_STEP: u32 = 64;
+
+/// So many steps of all blocks fit in L2.
+const PREFETCHED_STEPS: u32 = 6;
 
 /// Warpgroups that multiply, each 64 rows of a tile.
 const GEMM_TEAMS: usize = 2;
@@ -31,17 +37,24 @@ impl<T, const N: usize, const STAGES: usize, const AT: bool, const BT: bool> Blo
     for GemmShared<T, N, STAGES, AT, BT>
 {
     const THREADS: u32 = GEMM_THREADS;
+    const STARTS_EARLY: bool = true;
 }
 
-/// Gives each thread of a block its role. `spare` gets the thread's number among the spare ones.
+/// Gives each thread of a block its role. `spare` gets the thread's number among the spare ones. The producer runs
+/// `early` before the earlier launch has ended.
 pub fn gemm_roles<S, const STAGES: usize>(
     ring: &Ring<S, STAGES>,
+    early: impl FnOnce(),
     produce: impl FnOnce(&mut Slots<S, STAGES>),
     spare: impl FnOnce(u32),
     consume: impl FnOnce(&mut Slots<S, STAGES>, Warpgroup),
 ) {
     init_barriers(GEMM_THREADS, || ring.init(1, 0, 4 * GEMM_TEAMS as u32));
     let (team, mut slots) = (Warpgroup::current(), ring.slots());
+    if team.index == GEMM_TEAMS as u32 && team.is_leader() {
+        early();
+    }
+    follow_earlier_launch();
     if team.index < GEMM_TEAMS as u32 {
         grow_registers::<232>();
         consume(&mut slots, team);
@@ -88,6 +101,13 @@ impl<T: Half, const N: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool
                 let column = column + 64 * square as u32;
                 tile.load(b, if B_TRANSPOSED { [at, column, b_batch, 0] } else { [column, at, b_batch, 0] }, barrier);
             }
+        }
+    }
+
+    /// Starts bringing the first of a tile's `steps` of `b` into L2. That needs no earlier launch to have ended.
+    pub fn prefetch((b, column, batch): Source, steps: u32) {
+        for step in 0..steps.min(PREFETCHED_STEPS) {
+            (0..N as u32).for_each(|square| tma_prefetch(b, [column + 64 * square, step * GEMM_STEP, batch, 0]));
         }
     }
 

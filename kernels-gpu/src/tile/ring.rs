@@ -133,6 +133,12 @@ impl<'a, S> Slot<'a, S> {
         self.loaded()
     }
 
+    /// Lets the stage go by unread.
+    pub fn skip(&self) {
+        self.loaded();
+        self.release();
+    }
+
     /// Says that this warp has finished reading the stage.
     pub fn release(&self) {
         self.handovers.free.arrive_warp();

@@ -14,8 +14,6 @@ use crate::{DType, Result, View};
 const SMALL_SIDE: usize = 1024;
 /// From this depth on, a first product with too few tiles is cut into parts.
 const DEEP: usize = 1024;
-/// Such a product also brings this much of the second one's weights into L2.
-const AHEAD_BYTES: usize = 20 << 20;
 
 /// `out` is `[B, S, 2, kv_heads · D]`.
 pub fn expand<'v>(call: &Call<'v>, out: &View<'v>, planner: &mut Planner) -> Result<()> {
@@ -53,11 +51,7 @@ pub fn expand<'v>(call: &Call<'v>, out: &View<'v>, planner: &mut Planner) -> Res
         false => product.general(planner),
     };
     if model_dim >= DEEP && 2 * (if hopper { tiles } else { sizes.tiles([32; 2]) }) <= room {
-        let lines = columns * hidden.dtype.size() / 128;
-        let rows = rank
-            .min(std::env::var("L2").map_or(AHEAD_BYTES, |w| w.parse::<usize>().unwrap() << 20) / (256 * lines).max(1));
-        let ahead = Ahead { weights: [w_up_k.param(), w_up_v.param()], rows: rows as u32, lines: lines as u32 };
-        down::reduce(down::product(&hidden, w_down, &latent, hopper, ahead, planner)?, &latent, planner)?;
+        down::reduce(down::product(&hidden, w_down, &latent, hopper, planner)?, &latent, planner)?;
     } else {
         plan(Matmul { a: hidden, b: [w_down.clone(), w_down.clone()], c: latent.with_axis(1), scale: 1.0 }, planner)?;
     }

@@ -39,14 +39,7 @@ pub fn compress(call: &Call, packed: &Packed, step: Compression, planner: &mut P
         to,
         scale: weight.scale,
         eps: options.eps as f32,
-        ..down::product(
-            hidden,
-            &weight.weight.view().narrow(1, 0..latent.shape[2]),
-            latent,
-            hopper,
-            Ahead::NONE,
-            planner,
-        )?
+        ..down::product(hidden, &weight.weight.view().narrow(1, 0..latent.shape[2]), latent, hopper, planner)?
     };
     down::reduce(params, latent, planner)
 }

@@ -8,28 +8,10 @@ use crate::arch::{lane_id, sync_warp, warp_shuffle_idx, warp_vote_all};
 use crate::attention::job::{Job, limits};
 use crate::attention::softmax::{Rows, Weighed};
 use crate::attention::{Params, channel_at};
-use crate::tile::{Acc, Barrier, Columns, InFlight, Place, Slot, Warpgroup, multiply};
+use crate::tile::{Acc, Columns, InFlight, Place, Slot, Warpgroup, multiply};
 
 /// Below this, a factor keeps every logit small enough to be multiplied out inside the exponential's `fma`.
 const LARGEST_FUSED_FACTOR: f32 = 1.0 / 16.0;
-
-/// A consumer's turns at the unit that takes exponentials.
-struct Turns<'a> {
-    own: &'a Barrier,
-    other: &'a Barrier,
-    round: u32,
-}
-
-impl Turns<'_> {
-    fn take(&mut self) {
-        self.own.wait(self.round);
-        self.round ^= 1;
-    }
-
-    fn pass(&self) {
-        self.other.arrive_warp();
-    }
-}
 
 /// A thread's two queries.
 struct Queries {
@@ -94,19 +76,18 @@ impl<const DV: usize, const KW: usize, const VW: usize, const KEYS: usize, const
     pub(super) fn consume<const D: usize, const PER_TOKEN: bool>(&self, params: &HopperParams, team: Warpgroup) {
         let (p, stretch) = (&params.op, STRETCH_KEYS / KEYS as u32);
         let (mut jobs, mut codes, mut values) = (self.queries.slots(), self.codes.slots(), self.values.slots());
-        let [own, other] = [0, 1].map(|step| &self.turns[(team.index as usize + step) % 2]);
-        // The first consumer starts, as a fresh barrier counts as having ended an odd round.
-        let mut turns = Turns { own, other, round: team.index ^ 1 };
         let rows = Place::rows().map(|row| 64 * team.index + team.first_row() + row);
         loop {
             let job_slot = jobs.advance();
             let stage = job_slot.loaded();
-            let Some(Work { job, first_key, tiles, v_scale }) = stage.posted.get() else { return };
+            let Some(Work { job, first_key, v_scale, .. }) = stage.posted.get() else { return };
+            // The job's later keys are for the other teams, and a team with no queries leaves at once.
+            let end = if job.has_query(64 * team.index) { job.visible(p, 64 * team.index + 63).end } else { 0 };
+            let tiles = warp_shuffle_idx(end.saturating_sub(first_key).div_ceil(KEYS as u32).max(1), 0);
             let q = stage.codes.matrix().part::<64, D>(64 * team.index, 0);
             let score = |stage: &Codes<KEYS, KW, VW>| multiply(q, stage.k.transposed().part::<D, KEYS>(0, 0));
 
-            let read_factors = || rows.map(|row| stage.factors.get(row));
-            let factors = read_factors();
+            let factors = rows.map(|row| stage.factors.get(row));
             let visible = rows.map(|row| job.visible(p, row));
             let mut queries = Queries {
                 rows: Rows::new(v_scale),
@@ -138,13 +119,9 @@ impl<const DV: usize, const KW: usize, const VW: usize, const KEYS: usize, const
                 let is_early = |at: Place| at.slot() < KEYS / 8;
                 if !PER_TOKEN {
                     slot.release();
-                    turns.take();
                 }
                 if guesses {
-                    early = queries.rows.guess(&scores, read_factors());
-                }
-                if !PER_TOKEN {
-                    turns.pass();
+                    early = queries.rows.guess(&scores, factors);
                 }
                 out = mixing.wait();
                 value_slot.release();
@@ -171,7 +148,7 @@ impl<const DV: usize, const KW: usize, const VW: usize, const KEYS: usize, const
                 }
             }
             // Reading the job again is cheaper than holding it in registers.
-            let Some(Work { job, .. }) = stage.posted.get() else { return };
+            let Some(Work { job, tiles: all_tiles, .. }) = stage.posted.get() else { return };
             job_slot.release();
             let value_slot = values.advance();
             let v = value_slot.loaded();
@@ -188,6 +165,10 @@ impl<const DV: usize, const KW: usize, const VW: usize, const KEYS: usize, const
             }
             // Without this, `ptxas` takes the whole loop for divergent, and keeps nothing in uniform registers.
             sync_warp();
+            for _ in tiles..all_tiles {
+                codes.advance().skip();
+                values.advance().skip();
+            }
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use super::{Codes, HOPPER_QUERIES, HopperMaps, HopperParams, Queries, Shared, Work};
+use super::{Codes, HOPPER_QUERIES, HopperMaps, HopperParams, QUERIES, Queries, Shared, Work};
 use crate::Tensor;
 use crate::arch::{atomic_increment, block_idx, grid_dim, lane_id, sync_warp, warp_shuffle_idx};
 use crate::attention::job::Job;
@@ -49,12 +49,12 @@ fn post<const WIDTH: usize, const PER_TOKEN: bool>(
     slot: Slot<Queries<WIDTH>>,
     work: Work,
 ) {
-    let (job, row) = (&work.job, |i: usize| 4 * lane_id() + i as u32);
+    let (job, row) = (&work.job, |i: usize| 32 * i as u32 + lane_id());
     let of_head = |scale: &Tensor<3>| scale.fetch::<1>(|_| (scale.at([0, 0, job.kv_head]), !PER_TOKEN));
     let (k_scale, v_scale) = (of_head(&p.k_scale), of_head(&p.v_scale));
     // Rows past the end repeat the last query's scale, which keeps them on the quick path of the softmax.
     let last = job.queries.len - 1 - job.first_query;
-    let q_scales = p.q_scale.fetch::<4>(|i| (p.q_scale.at(job.query_at(row(i).min(last))), true));
+    let q_scales = p.q_scale.fetch::<8>(|i| (p.q_scale.at(job.query_at(row(i).min(last))), i < QUERIES / 32));
 
     let stage = slot.free();
     if lane_id() == 0 {
@@ -62,7 +62,7 @@ fn post<const WIDTH: usize, const PER_TOKEN: bool>(
         stage.posted.set(Work { v_scale: v_scale.get(0), ..work });
     }
     let k_scale = if PER_TOKEN { 1.0 } else { k_scale.get(0) };
-    stage.factors.set_many(row(0), q_scales.all().map(|q_scale| p.log2_scale * q_scale * k_scale));
+    (0..QUERIES / 32).for_each(|i| stage.factors.set(row(i), p.log2_scale * q_scales.get(i) * k_scale));
     slot.loading().arrive_warp();
 }
 

@@ -21,14 +21,14 @@ use super::Params;
 use super::job::Job;
 use crate::arch::{F16, grow_registers, kernel, shrink_registers, warp_shuffle_idx};
 use crate::sequences::Span;
-use crate::tile::{Array, Barrier, Ring, Tile, WARPGROUP, Warpgroup, init_barriers};
+use crate::tile::{Array, Ring, Tile, WARPGROUP, Warpgroup, init_barriers};
 use crate::{Block, Maps, Tensor, TensorMap};
 
 /// Queries in a job, and rows in the panels of q's map.
 pub const HOPPER_QUERIES: u32 = QUERIES as u32;
 
 const QUERIES: usize = 128;
-const CONSUMERS: u32 = 2;
+const CONSUMERS: u32 = QUERIES as u32 / 64;
 const WIDENERS: u32 = 3;
 const THREADS: u32 = (CONSUMERS + 1) * WARPGROUP;
 
@@ -102,8 +102,6 @@ struct Shared<const DV: usize, const K_WIDTH: usize, const V_WIDTH: usize, const
     queries: Ring<Queries<K_WIDTH>, JOBS>,
     codes: Ring<Codes<KEYS, K_WIDTH, V_WIDTH>, 3>,
     values: Ring<Tile<F16, KEYS, DV>, 2>,
-    /// Each consumer's next turn at the tensor cores.
-    turns: [Barrier; CONSUMERS as usize],
 }
 
 impl<const DV: usize, const KW: usize, const VW: usize, const KEYS: usize, const JOBS: usize> Block
@@ -166,12 +164,15 @@ fn attend<
         shared.queries.init(2, 0, 4 * CONSUMERS + WIDENERS);
         shared.codes.init(1 + u32::from(PER_TOKEN), 0, 4 * CONSUMERS + WIDENERS);
         shared.values.init(WIDENERS, 0, 4 * CONSUMERS);
-        shared.turns.iter().for_each(|turn| turn.init(4));
     });
 
     let team = Warpgroup::current();
     if team.index < CONSUMERS {
-        grow_registers::<224>();
+        match CONSUMERS {
+            2 => grow_registers::<224>(),
+            3 => grow_registers::<152>(),
+            _ => grow_registers::<104>(),
+        }
         shared.consume::<D, PER_TOKEN>(p, team);
     } else {
         shrink_registers::<56>();

@@ -12,6 +12,7 @@ impl<const DV: usize, const KW: usize, const VW: usize, const KEYS: usize, const
 {
     pub(super) fn widen(&self, warp: u32) {
         let (mut queries, mut codes, mut values) = (self.queries.slots(), self.codes.slots(), self.values.slots());
+        let mut batch = warp;
         loop {
             let slot = queries.advance();
             let Some(work) = slot.loaded().posted.get() else { return };
@@ -21,7 +22,7 @@ impl<const DV: usize, const KW: usize, const VW: usize, const KEYS: usize, const
                 let (from, to) = (&source.loaded().v, target.free());
                 // A batch is 32 rows of 64 channels. Lanes take rows below each other, which the swizzle spreads over
                 // the banks.
-                for batch in (warp..(KEYS * DV / 2048) as u32).step_by(WIDENERS as usize) {
+                while batch < (KEYS * DV / 2048) as u32 {
                     let (row, panel) = (batch * 32 % KEYS as u32 + lane_id(), batch * 32 / KEYS as u32);
                     let chunks = [0, 16, 32, 48].map(|column| from.chunk(row, 64 * panel + column));
                     for chunk in 0..4 {
@@ -29,7 +30,10 @@ impl<const DV: usize, const KW: usize, const VW: usize, const KEYS: usize, const
                         to.panel(panel).set_chunk(row, column, pairs.map(|[even, _]| even));
                         to.panel(panel).set_chunk(row, column + 8, pairs.map(|[_, odd]| odd));
                     }
+                    batch += WIDENERS;
                 }
+                // The warps go on taking batches in turn, across tiles.
+                batch -= (KEYS * DV / 2048) as u32;
                 source.release();
                 fence_async_proxy();
                 target.loading().arrive_warp();

@@ -58,5 +58,8 @@ fn cut(_: &(), p: &SplitParams, shared: &Shared) {
         (first..end).for_each(|piece| store_global(p.owners.at([piece]), tile, true));
         first = end;
     }
+    for unused in (all as u32 + thread_idx()..p.pieces).step_by(THREADS as usize) {
+        store_global(p.owners.at([unused]), p.tiles, true);
+    }
     store_global(p.first_pieces.at([p.tiles]), all as u32, thread_idx() == 0);
 }

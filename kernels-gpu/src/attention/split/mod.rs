@@ -42,7 +42,7 @@ pub struct SplitParams {
     pub op: Params,
     /// `[tiles + 1]`: each tile's first piece, and the number of pieces. Without it, all tiles have equally many.
     pub first_pieces: Tensor<1>,
-    /// `[pieces]`: each piece's tile.
+    /// `[pieces]`: each piece's tile, or one past the last if it is not in use.
     pub owners: Tensor<1>,
     /// `[pieces, strands, rows, channels]` in f32: each piece's own output.
     pub partials: Tensor<4>,
@@ -104,7 +104,7 @@ impl SplitParams {
 
     fn tile_of(&self, piece: u32) -> Option<u32> {
         if self.first_pieces.is_given() {
-            return (piece < self.first_pieces.index([self.tiles]) as u32).then(|| self.owners.index([piece]) as u32);
+            return (piece < self.pieces).then(|| self.owners.index([piece]) as u32).filter(|&tile| tile < self.tiles);
         }
         (piece < self.pieces).then(|| piece / (self.pieces / self.tiles.max(1)).max(1))
     }
