@@ -20,16 +20,17 @@ pub struct Fitted {
 
 pub fn fit(call: &Call, out: &View) -> Result<Fitted, Unfit> {
     let op = call.op;
-    let ([per_head, per_token], tile_keys, tile_channels) = match (call.key_dim, call.value_dim) {
-        (..=64, ..=64) => ([&ATTENTION_HOPPER_64, &ATTENTION_HOPPER_64_PER_TOKEN], 128, 64),
-        (..=128, ..=128) => ([&ATTENTION_HOPPER_128, &ATTENTION_HOPPER_128_PER_TOKEN], 128, 128),
-        (..=192, ..=128) => ([&ATTENTION_HOPPER_192_128, &ATTENTION_HOPPER_192_128_PER_TOKEN], 64, 128),
-        _ => ([&ATTENTION_HOPPER_256, &ATTENTION_HOPPER_256_PER_TOKEN], 64, 256),
+    let ([per_head, per_token], tile_channels) = match (call.key_dim, call.value_dim) {
+        (..=64, ..=64) => ([&ATTENTION_HOPPER_64, &ATTENTION_HOPPER_64_PER_TOKEN], 64),
+        (..=128, ..=128) => ([&ATTENTION_HOPPER_128, &ATTENTION_HOPPER_128_PER_TOKEN], 128),
+        (..=192, ..=128) => ([&ATTENTION_HOPPER_192_128, &ATTENTION_HOPPER_192_128_PER_TOKEN], 128),
+        _ => ([&ATTENTION_HOPPER_256, &ATTENTION_HOPPER_256_PER_TOKEN], 256),
     };
+    let tile_keys = HOPPER_KEYS as usize;
     let key_rows = if op.block_table.is_some() { 1 << (op.k.shape[1] | tile_keys).trailing_zeros() } else { tile_keys };
     let map = |name, view, rows| named(name, view).map(&[3, 1, 2, 0], rows as u32);
     let maps = HopperMaps {
-        q: map("q", &op.q, HOPPER_QUERIES as usize)?,
+        q: map("q", &op.q, hopper_queries(per_head.threads) as usize)?,
         k: map("k", &op.k, key_rows)?,
         v: map("v", &op.v, key_rows)?,
     };
@@ -40,12 +41,15 @@ pub fn fit(call: &Call, out: &View) -> Result<Fitted, Unfit> {
 
 pub fn plan(call: &Call, fitted: Fitted, mut op: Params, planner: &mut Planner) -> Result<()> {
     let Fitted { kernel, maps, tile_channels } = fitted;
-    let jobs = count_tiles(&[op.queries.tiles(HOPPER_QUERIES), call.heads])?;
+    let queries = maps.q.panel_rows;
+    let jobs = count_tiles(&[op.queries.tiles(queries), call.heads])?;
     let blocks = planner.resident_blocks(kernel).min(jobs as usize);
     let counter = (jobs as usize > blocks).then(|| planner.scratch(DType::U32, &[1])).transpose()?;
     counter.iter().try_for_each(|counter| planner.fill(counter, blocks as u32))?;
     let parks = call.keys.tokens > STRETCH_KEYS as usize;
-    let parking = parks.then(|| planner.scratch(DType::F32, &[blocks, parking_floats(tile_channels)])).transpose()?;
+    let parking = parks
+        .then(|| planner.scratch(DType::F32, &[blocks, parking_floats(queries as usize, tile_channels)]))
+        .transpose()?;
 
     // Sections of equal size: a small last one would start its longest tiles too late.
     let kv_heads = call.op.q.shape[0] * call.heads / call.group;

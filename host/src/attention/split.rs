@@ -33,14 +33,9 @@ pub fn plan(call: &Call, op: Params, is_decode: bool, planner: &mut Planner) -> 
     let is_ragged = call.queries.is_packed() || call.op.kv_lens.is_some() || call.op.kv_starts.is_some();
     let cuts = is_decode && is_ragged && most > 1 && (2..=MAX_CUT_TILES as usize).contains(&tiles);
     let pieces = match cuts {
+        // Whole waves, and enough of them that pieces of unequal length even out.
         true => {
-            tiles
-                + (if 8 * tiles <= wave {
-                    wave - tiles
-                } else {
-                    std::env::var("W").map_or(250, |w| w.parse().unwrap()) * wave / 100
-                })
-                .min(tiles * most)
+            (wave * (1 + (8 * tiles / wave).div_ceil(4)).min(WAVES) + tiles - tiles.min(wave)).min(tiles + tiles * most)
         }
         false => tiles * (if tiles <= wave { wave / tiles } else { (WAVES * wave).div_ceil(tiles) }).min(most),
     };

@@ -54,9 +54,9 @@ pub struct Rows {
 pub type Weighed<const N: usize> = (Acc<N>, [f32; 2]);
 
 impl Rows {
-    /// `v_scale` is the scale of all values, or 0 if each has its own.
-    pub fn new(v_scale: f32) -> Self {
-        Self { softmax: [Softmax::EMPTY; 2], units: [v_scale; 2] }
+    /// `is_scaled` says that each value has a scale of its own.
+    pub fn new(is_scaled: bool) -> Self {
+        Self { softmax: [Softmax::EMPTY; 2], units: [if is_scaled { 0.0 } else { 1.0 }; 2] }
     }
 
     /// Weighs the logits `scores · factors`, for values that share a scale. Each factor is 1, or keeps the logits small.
@@ -117,10 +117,11 @@ impl Rows {
         if units == self.units[half] { shrink } else { units * shrink * recip(self.units[half]) }
     }
 
-    /// Normalizes the `sums` of weights times codes, and gives each row's statistics with its whole sum.
-    pub fn finish<const N: usize>(self, sums: &Acc<N>) -> (Acc<N>, [Softmax; 2]) {
+    /// Normalizes the `sums` of weights times codes, and gives each row's statistics with its whole sum. `v_scale` is
+    /// the scale that all values share, or 1.
+    pub fn finish<const N: usize>(self, sums: &Acc<N>, v_scale: f32) -> (Acc<N>, [Softmax; 2]) {
         let rows = self.softmax.map(|row| Softmax { sum: lanes_sum::<4>(row.sum), ..row });
-        let units = [0, 1].map(|half| if rows[half].sum == 0.0 { 0.0 } else { self.units[half] });
+        let units = [0, 1].map(|half| if rows[half].sum == 0.0 { 0.0 } else { self.units[half] * v_scale });
         let factors = rows.map(Softmax::normalizer);
         (sums.map(|x, at| x * factors[at.half()] * units[at.half()]), rows)
     }

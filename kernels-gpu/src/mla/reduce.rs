@@ -8,7 +8,7 @@ use crate::tile::{Array, WARPGROUP, lanes_sum};
 use crate::{Block, Tensor};
 
 /// Parts that a thread has in flight.
-const BATCH: usize = 4;
+const BATCH: usize = 8;
 
 /// Where pair i lies among the rotated channels: at `i * step`, and `distance` further on.
 #[derive(Clone, Copy, Debug, Default)]
@@ -64,7 +64,7 @@ struct Shared(Array<f32, 4>);
 
 impl Block for Shared {
     const THREADS: u32 = WARPGROUP + 32;
-    const PER_MULTIPROCESSOR: u32 = 7;
+    const PER_MULTIPROCESSOR: u32 = 5;
 }
 
 impl ReduceParams {

@@ -5,7 +5,7 @@
 
 use core::array::from_fn;
 
-use crate::arch::{block_idx, fma, kernel, lane_id, load_global, sync_threads, thread_idx};
+use crate::arch::{block_idx, fma, follow_earlier_launch, kernel, lane_id, load_global, pin, sync_threads, thread_idx};
 use crate::tile::{Array, scatter_sums};
 use crate::{Block, Tensor};
 
@@ -54,6 +54,7 @@ struct Shared {
 
 impl Block for Shared {
     const THREADS: u32 = THREADS;
+    const STARTS_EARLY: bool = true;
 }
 
 struct Patch([f32; 32]);
@@ -89,6 +90,8 @@ fn expand(_: &(), p: &SmallParams, shared: &Shared) {
     let ([_, tokens, model_dim, rank, columns], thread, group) = (p.sizes, thread_idx(), thread_idx() / 8);
     let (per_row, fours) = (tokens.div_ceil(SMALL_TOKENS).max(1), columns.div_ceil(4));
     let (batch, first_token) = (block_idx() / per_row, block_idx() % per_row * SMALL_TOKENS);
+    let [batch, first_token, fours] = pin([batch, first_token, fours], 3);
+    follow_earlier_launch();
     let (down_row, channel, pair) = (group / 16 * 64, thread % CHUNK, thread / CHUNK * 2);
     let fetch_down = |first: u32| {
         let token = |i: usize| first_token + pair + i as u32;

@@ -55,7 +55,11 @@ fn up<T: Half>(maps: &UpMaps, p: &UpParams, shared: &GemmShared<T, 4, 4>) {
     let (tiles, steps) = (|| p.sizes.own_tiles([GEMM_ROWS, UP_WIDTH]), p.sizes.depth.div_ceil(GEMM_STEP));
     gemm_roles(
         &shared.ring,
-        || tiles().take(1).for_each(|first| GemmStage::<T, 4>::prefetch((&maps.weight, first.column, 0), steps)),
+        || {
+            tiles()
+                .take(p.sizes.has_few_rows().into())
+                .for_each(|first| GemmStage::<T, 4>::prefetch((&maps.weight, first.column, 0), steps))
+        },
         |slots| {
             for Origin { batch, row, column, .. } in tiles() {
                 GemmStage::produce(slots, (&maps.latent, row, batch), (&maps.weight, column, 0), 0..steps);

@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use super::product::LeftOperand;
 use super::ring::Slots;
-use super::{Acc, Frag, InFlight, Matrix, Ring, Staging, Tile, WARPGROUP, Warpgroup, init_barriers, multiply};
+use super::{Acc, Frag, InFlight, Matrix, Ring, Stages, Staging, Tile, WARPGROUP, Warpgroup, init_barriers, multiply};
 use crate::Block;
 use crate::arch::{
     Half, PANEL_ROW_BYTES, TensorMap, follow_earlier_launch, grow_registers, shared_address, shrink_registers,

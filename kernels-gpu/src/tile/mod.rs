@@ -17,6 +17,6 @@ pub use order::{Origin, Sizes, grouped_tile};
 pub use outbox::{OUTBOX_ROWS, Outbox, Staging};
 pub use product::{InFlight, LeftOperand, Matrix, multiply};
 pub use registers::{Acc, Columns, Frag, Limit, Place};
-pub use ring::{Barrier, Ring, Slot, init_barriers};
+pub use ring::{Barrier, Ring, Slot, Stages, init_barriers};
 pub use shared::Tile;
 pub use team::{WARPGROUP, Warpgroup, lanes_max, lanes_sum, prefix_sum, scatter_sums, strided_sum};

@@ -1,5 +1,6 @@
 //! The order in which blocks take the tiles of a product.
 
+use super::GEMM_ROWS;
 use crate::arch::{block_idx, grid_dim};
 
 /// Rows of tiles in a group.
@@ -44,6 +45,11 @@ impl Sizes {
     pub fn tiles(&self, [height, width]: [u32; 2]) -> usize {
         let counts = [self.batch, self.sides, self.rows.div_ceil(height), self.columns.div_ceil(width)];
         counts.iter().fold(1, |tiles, &count| tiles.saturating_mul(count as usize))
+    }
+
+    /// Whether a Hopper product has one row of tiles, so that reading b takes all its time.
+    pub(crate) fn has_few_rows(&self) -> bool {
+        self.batch == 1 && self.rows <= GEMM_ROWS
     }
 
     /// The tiles that this block takes, in a grid of blocks that stay resident.

@@ -88,8 +88,13 @@ pub struct Slots<'a, S, const STAGES: usize> {
     round: u32,
 }
 
-impl<'a, S, const STAGES: usize> Slots<'a, S, STAGES> {
-    pub fn advance(&mut self) -> Slot<'a, S> {
+/// A role's walk round a ring, whatever its length.
+pub trait Stages<'a, S> {
+    fn advance(&mut self) -> Slot<'a, S>;
+}
+
+impl<'a, S, const STAGES: usize> Stages<'a, S> for Slots<'a, S, STAGES> {
+    fn advance(&mut self) -> Slot<'a, S> {
         let (stage, round) = (self.stage, self.round);
         (self.stage, self.round) = if stage + 1 == STAGES as u32 { (0, round ^ 1) } else { (stage + 1, round) };
         self.ring.slot(stage, round)

@@ -2,51 +2,52 @@
 
 use core::ops::Range;
 
-use super::{Codes, HOPPER_QUERIES, HopperMaps, HopperParams, QUERIES, Queries, Shared, Work};
+use super::{Codes, HopperMaps, HopperParams, KEYS, Queries, Work};
 use crate::Tensor;
 use crate::arch::{atomic_increment, block_idx, grid_dim, lane_id, sync_warp, warp_shuffle_idx};
 use crate::attention::job::Job;
-use crate::tile::Slot;
+use crate::tile::{Slot, Stages};
 
 fn origin([row, token, head]: [u32; 3]) -> [u32; 4] {
     [0, token, head, row]
 }
 
-impl<const DV: usize, const KW: usize, const VW: usize, const KEYS: usize, const JOBS: usize>
-    Shared<DV, KW, VW, KEYS, JOBS>
-{
-    pub(super) fn load<const PER_TOKEN: bool>(&self, maps: &HopperMaps, p: &HopperParams) {
-        let (mut queries, mut codes, mut number) = (self.queries.slots(), self.codes.slots(), block_idx());
-        while number < p.jobs {
-            if let Some(job) = Job::find(&p.op, number, HOPPER_QUERIES) {
-                let keys = job.visible_to_any(&p.op, HOPPER_QUERIES);
-                // A copy must not cross the end of a page.
-                let first_key = keys.start & !(if p.op.block_table.is_given() { p.panel_rows - 1 } else { 0 });
-                let tiles = keys.end.saturating_sub(first_key).div_ceil(KEYS as u32).max(1);
-                post::<KW, PER_TOKEN>(maps, p, queries.advance(), Work { job, first_key, tiles, v_scale: 0.0 });
-                for tile in 0..tiles {
-                    let first = first_key + tile * KEYS as u32;
-                    load_tile::<KEYS, KW, VW, PER_TOKEN>(maps, p, codes.advance(), &job, first, &keys);
-                }
+pub fn load<'a, const Q: usize, const KW: usize, const VW: usize, const PER_TOKEN: bool>(
+    maps: &HopperMaps,
+    p: &HopperParams,
+    mut queries: impl Stages<'a, Queries<Q, KW>>,
+    mut codes: impl Stages<'a, Codes<KW, VW>>,
+) {
+    let mut number = block_idx();
+    while number < p.jobs {
+        if let Some(job) = Job::find(&p.op, number, Q as u32) {
+            let keys = job.visible_to_any(&p.op, Q as u32);
+            // A copy must not cross the end of a page.
+            let first_key = keys.start & !(if p.op.block_table.is_given() { p.panel_rows - 1 } else { 0 });
+            let tiles = keys.end.saturating_sub(first_key).div_ceil(KEYS as u32).max(1);
+            post::<Q, KW, PER_TOKEN>(maps, p, queries.advance(), Work { job, first_key, tiles, v_scale: 0.0 });
+            for tile in 0..tiles {
+                let first = first_key + tile * KEYS as u32;
+                load_tile::<KW, VW, PER_TOKEN>(maps, p, codes.advance(), &job, first, &keys);
             }
-            if p.jobs <= grid_dim() {
-                break;
-            }
-            number = warp_shuffle_idx(if lane_id() == 0 { atomic_increment(p.counter.address) } else { 0 }, 0);
         }
-        let slot = queries.advance();
-        let stage = slot.free();
-        if lane_id() == 0 {
-            stage.posted.set_none();
+        if p.jobs <= grid_dim() {
+            break;
         }
-        (0..2).for_each(|_| slot.loading().arrive_warp());
+        number = warp_shuffle_idx(if lane_id() == 0 { atomic_increment(p.counter.address) } else { 0 }, 0);
     }
+    let slot = queries.advance();
+    let stage = slot.free();
+    if lane_id() == 0 {
+        stage.posted.set_none();
+    }
+    (0..2).for_each(|_| slot.loading().arrive_warp());
 }
 
-fn post<const WIDTH: usize, const PER_TOKEN: bool>(
+fn post<const Q: usize, const WIDTH: usize, const PER_TOKEN: bool>(
     maps: &HopperMaps,
     HopperParams { op: p, .. }: &HopperParams,
-    slot: Slot<Queries<WIDTH>>,
+    slot: Slot<Queries<Q, WIDTH>>,
     work: Work,
 ) {
     let (job, row) = (&work.job, |i: usize| 32 * i as u32 + lane_id());
@@ -54,7 +55,7 @@ fn post<const WIDTH: usize, const PER_TOKEN: bool>(
     let (k_scale, v_scale) = (of_head(&p.k_scale), of_head(&p.v_scale));
     // Rows past the end repeat the last query's scale, which keeps them on the quick path of the softmax.
     let last = job.queries.len - 1 - job.first_query;
-    let q_scales = p.q_scale.fetch::<8>(|i| (p.q_scale.at(job.query_at(row(i).min(last))), i < QUERIES / 32));
+    let q_scales = p.q_scale.fetch::<6>(|i| (p.q_scale.at(job.query_at(row(i).min(last))), i < Q / 32));
 
     let stage = slot.free();
     if lane_id() == 0 {
@@ -62,15 +63,15 @@ fn post<const WIDTH: usize, const PER_TOKEN: bool>(
         stage.posted.set(Work { v_scale: v_scale.get(0), ..work });
     }
     let k_scale = if PER_TOKEN { 1.0 } else { k_scale.get(0) };
-    (0..QUERIES / 32).for_each(|i| stage.factors.set(row(i), p.log2_scale * q_scales.get(i) * k_scale));
+    (0..Q / 32).for_each(|i| stage.factors.set(row(i), p.log2_scale * q_scales.get(i) * k_scale));
     slot.loading().arrive_warp();
 }
 
 /// Loads the tile from key `first` on. Outside `keys` its codes are arbitrary, and its scales are 0.
-fn load_tile<const KEYS: usize, const KW: usize, const VW: usize, const PER_TOKEN: bool>(
+fn load_tile<const KW: usize, const VW: usize, const PER_TOKEN: bool>(
     maps: &HopperMaps,
     &HopperParams { op: ref p, panel_rows, .. }: &HopperParams,
-    slot: Slot<Codes<KEYS, KW, VW>>,
+    slot: Slot<Codes<KW, VW>>,
     job: &Job,
     first: u32,
     keys: &Range<u32>,
@@ -79,10 +80,10 @@ fn load_tile<const KEYS: usize, const KW: usize, const VW: usize, const PER_TOKE
     let mut row = lane_id() * panel_rows;
     let mut page = page_of(first + row);
     let scales = PER_TOKEN.then(|| {
-        let own = [0, 1, 2, 3].map(|i| first + (32 * i + lane_id()) % KEYS as u32);
+        let own = [0, 32].map(|half| first + half + lane_id());
         let pages = own.map(page_of);
-        let at = [0, 1, 2, 3].map(|i| job.key_at(p, own[i], pages[i]));
-        [&p.k_scale, &p.v_scale].map(|scale| scale.fetch::<4>(|i| (scale.at(at[i]), keys.contains(&own[i]))))
+        let at = [0, 1].map(|i| job.key_at(p, own[i], pages[i]));
+        [&p.k_scale, &p.v_scale].map(|scale| scale.fetch::<2>(|i| (scale.at(at[i]), keys.contains(&own[i]))))
     });
 
     let (stage, barrier) = (slot.free(), slot.loading());

@@ -1,21 +1,27 @@
 //! Prefill on Hopper: scores by `wgmma` on int8, and the values mixed in f16.
 //!
-//! Blocks stay resident, and draw jobs of 128 queries of one head from a counter. Their warps have three roles:
+//! Blocks stay resident, and draw jobs of 128 or 192 queries of one head from a counter. Their warps have three roles:
 //!
 //! | warps | file | what they do |
 //! |---|---|---|
 //! | 1 | `loader` | finds each job, and loads its queries and its tiles of codes |
 //! | 3 | `widener` | turns the values' codes into f16 |
-//! | 2 × 4 | `consumer` | take 64 queries each, and use the tensor cores in turn |
+//! | 2 or 3 × 4 | `consumer` | each warpgroup attends for 64 queries |
 //!
-//! Taking turns is FlashAttention-3's idea.
+//! A consumer is one long chain of latencies, so three with small tiles beat two with large ones. Running a tile's
+//! softmax under the last tile's product is FlashAttention-3's idea.
 
 mod consumer;
 mod loader;
 mod parking;
+mod weigher;
 mod widener;
 
 pub use parking::{STRETCH_KEYS, parking_floats};
+
+use consumer::consume;
+use loader::load;
+use widener::widen;
 
 use super::Params;
 use super::job::Job;
@@ -24,13 +30,16 @@ use crate::sequences::Span;
 use crate::tile::{Array, Ring, Tile, WARPGROUP, Warpgroup, init_barriers};
 use crate::{Block, Maps, Tensor, TensorMap};
 
-/// Queries in a job, and rows in the panels of q's map.
-pub const HOPPER_QUERIES: u32 = QUERIES as u32;
+/// Keys in a tile.
+pub const HOPPER_KEYS: u32 = KEYS as u32;
 
-const QUERIES: usize = 128;
-const CONSUMERS: u32 = QUERIES as u32 / 64;
+const KEYS: usize = 64;
 const WIDENERS: u32 = 3;
-const THREADS: u32 = (CONSUMERS + 1) * WARPGROUP;
+
+/// Queries in a job of a kernel whose blocks have so many `threads`, and rows in the panels of q's map.
+pub const fn hopper_queries(threads: u32) -> u32 {
+    64 * (threads / WARPGROUP - 1)
+}
 
 /// Tensor maps of the Hopper kernels, each `(channels, S, heads, B)`.
 #[derive(Clone, Copy, Debug)]
@@ -62,52 +71,61 @@ pub struct HopperParams {
 }
 
 macro_rules! variants {
-    ($($per_head:ident, $per_token:ident = $($size:literal),*;)*) => {
+    ($($per_head:ident, $per_token:ident = $d:literal, $shared:ty;)*) => {
         kernel! {$(
             /// The numbers are the largest D and Dv. k and v are scaled per head.
-            $per_head: <HopperMaps, HopperParams> = hopper attend::<$($size,)* false>;
+            $per_head: <HopperMaps, HopperParams> = hopper <$shared>::attend::<$d, false>;
             /// The same with any scales.
-            $per_token: <HopperMaps, HopperParams> = hopper attend::<$($size,)* true>;
+            $per_token: <HopperMaps, HopperParams> = hopper <$shared>::attend::<$d, true>;
         )*}
     };
 }
 
 variants! {
-    ATTENTION_HOPPER_64, ATTENTION_HOPPER_64_PER_TOKEN = 64, 64, 128, 128, 128, 2;
-    ATTENTION_HOPPER_128, ATTENTION_HOPPER_128_PER_TOKEN = 128, 128, 128, 128, 128, 2;
-    ATTENTION_HOPPER_192_128, ATTENTION_HOPPER_192_128_PER_TOKEN = 192, 128, 256, 128, 64, 2;
-    ATTENTION_HOPPER_256, ATTENTION_HOPPER_256_PER_TOKEN = 256, 256, 256, 256, 64, 1;
+    ATTENTION_HOPPER_64, ATTENTION_HOPPER_64_PER_TOKEN = 64, Shared<192, 128, 128, 64, 2, 5, 4>;
+    ATTENTION_HOPPER_128, ATTENTION_HOPPER_128_PER_TOKEN = 128, Shared<192, 128, 128, 128, 2, 5, 4>;
+    ATTENTION_HOPPER_192_128, ATTENTION_HOPPER_192_128_PER_TOKEN = 192, Shared<128, 256, 128, 128, 2, 4, 3>;
+    ATTENTION_HOPPER_256, ATTENTION_HOPPER_256_PER_TOKEN = 256, Shared<128, 256, 256, 256, 1, 3, 2>;
 }
 
 /// A job's queries. Codes fill whole panels, `WIDTH` channels, and TMA pads shorter rows with zeros.
 #[repr(C)]
-struct Queries<const WIDTH: usize> {
-    codes: Tile<i8, QUERIES, WIDTH>,
+struct Queries<const ROWS: usize, const WIDTH: usize> {
+    codes: Tile<i8, ROWS, WIDTH>,
     /// What turns each query's scores into base-2 logits, but for a scale of each key's own.
-    factors: Array<f32, QUERIES>,
+    factors: Array<f32, ROWS>,
     posted: Posted,
 }
 
 /// A tile of keys and values as they are stored.
 #[repr(C)]
-struct Codes<const KEYS: usize, const K_WIDTH: usize, const V_WIDTH: usize> {
+struct Codes<const K_WIDTH: usize, const V_WIDTH: usize> {
     k: Tile<i8, KEYS, K_WIDTH>,
     v: Tile<i8, KEYS, V_WIDTH>,
     k_scale: Array<f32, KEYS>,
     v_scale: Array<f32, KEYS>,
 }
 
+/// For jobs of `Q` queries, codes of `KW` and `VW` channels, and `DV` channels of values. The rest count stages.
 #[repr(C)]
-struct Shared<const DV: usize, const K_WIDTH: usize, const V_WIDTH: usize, const KEYS: usize, const JOBS: usize> {
-    queries: Ring<Queries<K_WIDTH>, JOBS>,
-    codes: Ring<Codes<KEYS, K_WIDTH, V_WIDTH>, 3>,
-    values: Ring<Tile<F16, KEYS, DV>, 2>,
+struct Shared<
+    const Q: usize,
+    const KW: usize,
+    const VW: usize,
+    const DV: usize,
+    const JOBS: usize,
+    const CODES: usize,
+    const VALUES: usize,
+> {
+    queries: Ring<Queries<Q, KW>, JOBS>,
+    codes: Ring<Codes<KW, VW>, CODES>,
+    values: Ring<Tile<F16, KEYS, DV>, VALUES>,
 }
 
-impl<const DV: usize, const KW: usize, const VW: usize, const KEYS: usize, const JOBS: usize> Block
-    for Shared<DV, KW, VW, KEYS, JOBS>
+impl<const Q: usize, const KW: usize, const VW: usize, const DV: usize, const J: usize, const C: usize, const V: usize>
+    Block for Shared<Q, KW, VW, DV, J, C, V>
 {
-    const THREADS: u32 = THREADS;
+    const THREADS: u32 = (Q as u32 / 64 + 1) * WARPGROUP;
 }
 
 /// A job, and its tiles of keys.
@@ -126,9 +144,9 @@ struct Posted(Array<u32, 12>);
 
 impl Posted {
     fn set(&self, Work { job, first_key, tiles, v_scale }: Work) {
-        self.0.set_many(0, [tiles, first_key, v_scale.to_bits(), job.head]);
+        self.0.set_many(0, [tiles, first_key, v_scale.to_bits(), 0]);
         self.0.set_many(4, [job.queries.row, job.queries.start, job.queries.len, job.first_query]);
-        self.0.set_many(8, [job.keys.len, job.first_key]);
+        self.0.set_many(8, [job.keys.len, job.first_key, job.head, 0]);
     }
 
     fn set_none(&self) {
@@ -136,46 +154,44 @@ impl Posted {
     }
 
     fn get(&self) -> Option<Work> {
-        let [tiles, first_key, v_scale, head] = self.0.get_many(0);
-        let ([row, start, len, first_query], [keys, first_visible]) = (self.0.get_many(4), self.0.get_many(8));
-        let (queries, keys) = (Span { row, start, len }, Span { row: 0, start: 0, len: keys });
-        let job = Job { sequence: 0, head, kv_head: 0, queries, first_query, keys, first_key: first_visible };
+        let [tiles, first_key, v_scale, _] = self.0.get_many(0);
         // The shuffle tells `ptxas` that the loops over jobs and tiles are uniform.
-        let tiles = warp_shuffle_idx(tiles, 0);
+        let (job, tiles) = (self.job(), warp_shuffle_idx(tiles, 0));
         (tiles > 0).then_some(Work { job, first_key, tiles, v_scale: f32::from_bits(v_scale) })
+    }
+
+    fn job(&self) -> Job {
+        let ([row, start, len, first_query], [keys, first_key, head, _]) = (self.0.get_many(4), self.0.get_many(8));
+        let (queries, keys) = (Span { row, start, len }, Span { row: 0, start: 0, len: keys });
+        Job { sequence: 0, head, kv_head: 0, queries, first_query, keys, first_key }
     }
 }
 
-/// Shared memory holds codes of `KW` and `VW` channels, tiles of `KEYS` keys, and the queries of `JOBS` jobs.
-fn attend<
-    const D: usize,
-    const DV: usize,
-    const KW: usize,
-    const VW: usize,
-    const KEYS: usize,
-    const JOBS: usize,
-    const PER_TOKEN: bool,
->(
-    maps: &HopperMaps,
-    p: &HopperParams,
-    shared: &Shared<DV, KW, VW, KEYS, JOBS>,
-) {
-    init_barriers(THREADS, || {
-        shared.queries.init(2, 0, 4 * CONSUMERS + WIDENERS);
-        shared.codes.init(1 + u32::from(PER_TOKEN), 0, 4 * CONSUMERS + WIDENERS);
-        shared.values.init(WIDENERS, 0, 4 * CONSUMERS);
-    });
+impl<const Q: usize, const KW: usize, const VW: usize, const DV: usize, const J: usize, const C: usize, const V: usize>
+    Shared<Q, KW, VW, DV, J, C, V>
+{
+    fn attend<const D: usize, const PER_TOKEN: bool>(maps: &HopperMaps, p: &HopperParams, shared: &Self) {
+        let (Self { queries, codes, values }, consumers) = (shared, Q as u32 / 64);
+        init_barriers(Self::THREADS, || {
+            queries.init(2, 0, 4 * consumers + WIDENERS);
+            codes.init(1 + u32::from(PER_TOKEN), 0, 4 * consumers + WIDENERS);
+            values.init(WIDENERS, 0, 4 * consumers);
+        });
 
-    let team = Warpgroup::current();
-    if team.index < CONSUMERS {
-        match CONSUMERS {
-            2 => grow_registers::<224>(),
-            3 => grow_registers::<152>(),
-            _ => grow_registers::<104>(),
+        let team = Warpgroup::current();
+        if team.index < consumers {
+            if consumers == 3 {
+                grow_registers::<152>()
+            } else {
+                grow_registers::<224>()
+            }
+            consume::<_, _, _, _, D, PER_TOKEN>(p, team, queries.slots(), codes.slots(), values.slots());
+        } else {
+            shrink_registers::<56>();
+            match team.warp < WIDENERS {
+                true => widen(team.warp, queries.slots(), codes.slots(), values.slots()),
+                false => load::<_, _, _, PER_TOKEN>(maps, p, queries.slots(), codes.slots()),
+            }
         }
-        shared.consume::<D, PER_TOKEN>(p, team);
-    } else {
-        shrink_registers::<56>();
-        if team.warp < WIDENERS { shared.widen(team.warp) } else { shared.load::<PER_TOKEN>(maps, p) }
     }
 }

@@ -4,31 +4,29 @@
 
 use core::array::from_fn;
 
-use super::{CONSUMERS, HopperParams};
+use super::HopperParams;
 use crate::arch::{block_idx, fma, load_global, store_global, thread_idx};
 use crate::attention::softmax::Rows;
-use crate::tile::{Acc, Place, WARPGROUP};
+use crate::tile::{Acc, Place};
 
 /// Keys in a stretch.
 pub const STRETCH_KEYS: u32 = 1 << 14;
 
-const THREADS: u32 = CONSUMERS * WARPGROUP;
-
-/// The size of a block's part of the workspace, where tiles have this many value channels.
-pub const fn parking_floats(channels: usize) -> usize {
-    (2 + channels / 8) * 4 * THREADS as usize
+/// The size of a block's part of the workspace, for tiles of so many queries and value channels.
+pub const fn parking_floats(queries: usize, channels: usize) -> usize {
+    (2 + channels / 8) * 4 * 2 * queries
 }
 
 /// This thread's place there: runs of four floats, first one of statistics for each row, then the sums.
-pub(super) struct Parking(u64);
+pub(super) struct Parking<const QUERIES: usize>(u64);
 
-impl Parking {
+impl<const QUERIES: usize> Parking<QUERIES> {
     pub fn of(p: &HopperParams) -> Self {
         Self(p.parking.at([block_idx(), 0]) + 16 * u64::from(thread_idx()))
     }
 
     fn run(&self, index: usize) -> u64 {
-        self.0 + 16 * u64::from(THREADS) * index as u64
+        self.0 + (16 * 2 * QUERIES * index) as u64
     }
 
     /// The sums of one group of 8 columns, with those that are parked if `any` are.

@@ -45,16 +45,23 @@ fn cut(_: &(), p: &SplitParams, shared: &Shared) {
         Job::of_tile(&p.op, tile, p.tile_tokens, 0)
             .map_or(0, |job| job.visible_to_any(&p.op, p.tile_tokens).len() as u32)
     };
-    // Rounding up costs each tile at most one piece. The margin covers the rounding of the sum.
     let (_, all_keys) = shared.scan(tiles().map(|tile| keys(tile) as f32).sum());
-    let length = ((all_keys * 1.001 / (p.pieces - p.tiles) as f32) as u32).saturating_add(1).max(SHORTEST_PIECE);
-    let count = |tile| keys(tile).div_ceil(length).max(1);
+    let count = |tile, length| keys(tile).div_ceil(length).max(1);
+    let deal = |spare: u32| {
+        // The margin covers the rounding of the sum.
+        let length = ((all_keys * 1.001 / (p.pieces - spare) as f32) as u32).saturating_add(1).max(SHORTEST_PIECE);
+        (length, shared.scan(tiles().map(|tile| count(tile, length)).sum::<u32>() as f32))
+    };
+    // Rounding up costs each tile half a piece as a rule, and one at most.
+    let (length, (before, all)) = match deal(5 * p.tiles / 8) {
+        (_, (_, all)) if all > p.pieces as f32 => deal(p.tiles),
+        dealt => dealt,
+    };
 
-    let (before, all) = shared.scan(tiles().map(count).sum::<u32>() as f32);
     let mut first = before as u32;
     for tile in tiles() {
         store_global(p.first_pieces.at([tile]), first, true);
-        let end = first + count(tile);
+        let end = first + count(tile, length);
         (first..end).for_each(|piece| store_global(p.owners.at([piece]), tile, true));
         first = end;
     }

@@ -136,7 +136,7 @@ fn attend<const RUNS: usize, const WORDS: usize, const DV: usize, const KEYS: us
     let factors = own.map(|(job, token, exists)| p.log2_scale * p.q_scale.float(job.query_at(token), exists));
     let visible = own.map(|(job, token, _)| job.visible(p, token.min(split.tile_tokens - 1)));
 
-    let (mut rows, mut out) = (Rows::new(0.0), Acc::<DV>::zero());
+    let (mut rows, mut out) = (Rows::new(true), Acc::<DV>::zero());
     for first in (start..end).step_by(KEYS) {
         let ([k_scale, v_scale], scores) = (step.scales, score::<RUNS, KEYS>(&q, &k));
         step = Step::locate(p, job, first + KEYS as u32, end, page);
@@ -154,7 +154,7 @@ fn attend<const RUNS: usize, const WORDS: usize, const DV: usize, const KEYS: us
         v = step.load_values(p, strand.first_channel);
     }
 
-    let (out, statistics) = rows.finish(&out);
+    let (out, statistics) = rows.finish(&out, 1.0);
     // Finding the strand again is cheaper than holding it in registers.
     let Some(strand) = split.strand(warp_shuffle_idx(tile, 0), warp_shuffle_idx(strand_number, 0)) else { return };
     for half in 0..2 {

@@ -4,7 +4,7 @@ use super::inverse::invert;
 use super::{CHUNK, Shared, Stage, Work};
 use crate::arch::{Half, exp2, fma, recip};
 use crate::linear::{Params, inverse_norm};
-use crate::tile::{Acc, Columns, Place, Tile, Warpgroup, lanes_sum, multiply};
+use crate::tile::{Acc, Columns, Place, Stages, Tile, Warpgroup, lanes_sum, multiply};
 
 pub(super) fn prepare<T: Half, const K: usize, const STAGES: usize, const DELTA: bool, const OUTPUT: bool>(
     p: &Params,

@@ -7,7 +7,7 @@ use super::{CHUNK, ChunkedMaps, ChunkedParams, SMALLEST_SCALED, Shared, Stage, W
 use crate::Tensor;
 use crate::arch::{Half, exp2, fma, inverse_power_of_two, load_global, store_global};
 use crate::linear::{Job, Params};
-use crate::tile::{Acc, Columns, Frag, InFlight, Place, Tile, Warpgroup, multiply};
+use crate::tile::{Acc, Columns, Frag, InFlight, Place, Stages, Tile, Warpgroup, multiply};
 
 pub(super) fn advance<T: Half, const K: usize, const STAGES: usize, const DELTA: bool, const OUTPUT: bool>(
     maps: &ChunkedMaps,

@@ -5,7 +5,7 @@
 
 use crate::TensorMap;
 use crate::arch::Half;
-use crate::tile::{Acc, InFlight, LeftOperand, Ring, Slot, Tile};
+use crate::tile::{Acc, InFlight, LeftOperand, Ring, Slot, Stages, Tile};
 
 /// A ring of slices with `ROWS` output channels.
 pub struct Weights<T, const ROWS: usize, const STAGES: usize>(pub Ring<Tile<T, ROWS, 64>, STAGES>);
