@@ -3,13 +3,13 @@
 use super::parking::{Parking, STRETCH_KEYS};
 use super::weigher::Weigher;
 use super::{Codes, HopperParams, KEYS, Queries, Work};
-use crate::arch::{F16, lane_id, sync_warp, warp_shuffle_idx};
+use crate::arch::{F16, lane_id, sync_warp, thread_idx, warp_shuffle_idx};
 use crate::attention::job::Job;
 use crate::attention::{Params, channel_at};
 use crate::tile::{Acc, InFlight, Place, Stages, Tile, Warpgroup, multiply};
 
 /// Of a thread's 16 columns of scores, those whose weights there are spare registers for.
-const EARLY_COLUMNS: usize = 6;
+const EARLY_COLUMNS: usize = 8;
 
 pub fn consume<
     'a,
@@ -27,7 +27,6 @@ pub fn consume<
     mut values: impl Stages<'a, Tile<F16, KEYS, DV>>,
 ) {
     let (p, stretch) = (&params.op, STRETCH_KEYS / KEYS as u32);
-    let rows = Place::rows().map(|row| 64 * team.index + team.first_row() + row);
     loop {
         let job_slot = jobs.advance();
         let stage = job_slot.loaded();
@@ -38,10 +37,10 @@ pub fn consume<
         let q = stage.codes.matrix().part::<64, D>(64 * team.index, 0);
         let score = |stage: &Codes<KW, VW>| multiply(q, stage.k.transposed().part::<D, KEYS>(0, 0));
 
-        let factors = rows.map(|row| stage.factors.get(row));
+        let factors = own_rows().map(|row| stage.factors.get(row));
         let mut weigher = Weigher::new(PER_TOKEN, factors, || {
             let job = stage.posted.job();
-            rows.map(|row| job.visible(p, row))
+            own_rows().map(|row| job.visible(p, row))
         });
 
         let slot = codes.advance();
@@ -97,6 +96,7 @@ pub fn consume<
         }
 
         let (out, statistics) = weigher.rows.finish(&out, if PER_TOKEN { 1.0 } else { v_scale });
+        let rows = own_rows();
         for half in 0..2 {
             job.store_lse(p, rows[half], statistics[half].lse(), lane_id().is_multiple_of(4));
             store(p, &job, rows[half], &out, half);
@@ -108,6 +108,12 @@ pub fn consume<
             values.advance().skip();
         }
     }
+}
+
+/// The thread's two rows of a job. The shuffle makes each use find them anew, which spares registers.
+fn own_rows() -> [u32; 2] {
+    let first = 16 * warp_shuffle_idx(thread_idx() / 32, 0);
+    Place::rows().map(|row| first + row)
 }
 
 /// Stores one row, whose channels are in the wideners' order.
