@@ -17,6 +17,7 @@ crate::tests![
     many_sequences,
     sums_of_several_stretches,
     huge_logits_pick_one_key,
+    late_keys_outweigh_the_first,
     every_variant,
     the_same_bits,
     bad_indices
@@ -236,6 +237,20 @@ fn huge_logits_pick_one_key(device: &Device) {
             lab.run(&op)
         });
     }
+}
+
+/// A Hopper prefill guesses its weights from the earlier keys. These leap past f16 for some rows, and past f32 for others.
+fn late_keys_outweigh_the_first(device: &Device) {
+    let (setup, mut random) = (Setup { needs_hopper: true, ..Setup::plain(DType::F16) }, Random::new(0));
+    let q = Data::from_fn(DType::I8, &[1, 128, 1, 16], |index| (index / 16) as f64 - 8.0);
+    let k = Data::from_fn(DType::I8, &[1, 400, 1, 16], |index| (index / 16 / 90 * 25 + random.0.usize(..2)) as f64);
+    let v = Data::from_fn(DType::I8, &[1, 400, 1, 16], |_| random.0.i8(..).into());
+    setup.compare(device, 1e-3, |lab| {
+        let [q, k, v, one] = [&q, &k, &v, &Data::new(DType::F32, &[1], [1.0])].map(|x| lab.place(x));
+        let mut op = Int8Attention::new(q.view(), k.view(), v.view(), one.view(), one.view(), one.view());
+        (op.out_dtype, op.softmax_scale, op.causal) = (lab.dtype(setup.dtype), Some(3e-3), false);
+        lab.run(&op)
+    });
 }
 
 /// The seeds give scales per head and scales per token.

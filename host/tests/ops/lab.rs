@@ -183,7 +183,11 @@ impl Lab {
         }
 
         let bytes = plan.workspace_bytes();
-        let mut workspace = Tensor::from_slice(&self.device, &[bytes], &vec![0xffu8; bytes]).unwrap();
+        // compute-sanitizer's initcheck sees a stale read only in memory that nothing has written.
+        let mut workspace = match std::env::var_os("FERROKERN_BLANK_WORKSPACE") {
+            Some(_) => Tensor::empty(&self.device, DType::U8, &[bytes]).unwrap(),
+            None => Tensor::from_slice(&self.device, &[bytes], &vec![0xffu8; bytes]).unwrap(),
+        };
         // SAFETY: reading the outputs waits for the default stream, and all tensors outlive that.
         let launched = unsafe { op.launch(&self.device, &views, &workspace.view_mut(), std::ptr::null_mut()) };
         launched.unwrap_or_else(|error| panic!("{error}\n{plan}"));

@@ -1,6 +1,6 @@
 //! Holds every op against the reference. Each test runs on the simulator, and on a GPU where there is one.
 //!
-//! Cases are seeded. `FERROKERN_CASES=n` runs n times as many.
+//! Cases are seeded. `FERROKERN_CASES=n` runs n rounds of them.
 
 mod attention;
 mod data;

@@ -8,20 +8,36 @@ use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use crate::lab::{Claim, Setup};
 use crate::placed::Layout;
 
-/// A GPU is fast enough for this many times the simulator's cases.
-const GPU_FACTOR: u32 = 4;
+/// A GPU is fast enough for this many rounds of cases.
+const GPU_ROUNDS: usize = 4;
 
-/// Checks `property` on `cases` seeded cases, and shrinks one that fails.
-pub fn for_all<S: Strategy>(device: &Device, cases: u32, strategy: S, property: impl Fn(&Device, S::Value)) {
-    let factor = std::env::var("FERROKERN_CASES").map_or(1, |factor| factor.parse().expect("a whole number"));
-    let cases = cases * factor * if device.is_gpu() { GPU_FACTOR } else { 1 };
-    let config = Config { cases, max_shrink_iters: 16, failure_persistence: None, ..Config::default() };
-    let mut runner = TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha));
-    let outcome = runner.run(&strategy, |case| {
-        property(device, case);
-        Ok(())
+/// Checks `property` on rounds of `cases` seeded cases, and shrinks one that fails.
+pub fn for_all<S: Strategy + Sync>(
+    device: &Device,
+    cases: u32,
+    strategy: S,
+    property: impl Fn(&Device, S::Value) + Sync,
+) {
+    let asked = std::env::var("FERROKERN_CASES").map(|rounds| rounds.parse().expect("a whole number"));
+    let rounds = asked.unwrap_or(if device.is_gpu() { GPU_ROUNDS } else { 1 });
+    let run = |round: usize| {
+        let config = Config { cases, max_shrink_iters: 16, failure_persistence: None, ..Config::default() };
+        let random = match round {
+            0 => TestRng::deterministic_rng(RngAlgorithm::ChaCha),
+            _ => TestRng::from_seed(RngAlgorithm::ChaCha, &(round as u64).to_le_bytes().repeat(4)),
+        };
+        let outcome = TestRunner::new_with_rng(config, random).run(&strategy, |case| {
+            property(device, case);
+            Ok(())
+        });
+        outcome.unwrap_or_else(|failure| panic!("{failure}"));
+    };
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(rounds);
+    let share = &|first: usize| (first..rounds).step_by(threads).for_each(run);
+    std::thread::scope(|scope| {
+        (1..threads).for_each(|first| drop(scope.spawn(move || share(first))));
+        share(0);
     });
-    outcome.unwrap_or_else(|failure| panic!("{failure}"));
 }
 
 /// A size from 1 to `largest`: tiny, next to a multiple of 32, or anywhere.

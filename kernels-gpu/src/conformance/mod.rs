@@ -7,7 +7,7 @@ use crate::{Block, Maps, Tensor};
 /// The side of the square inputs.
 pub const SIDE: usize = 128;
 /// The results, in the order in which they are written, and whether each is only approximate.
-pub const RESULTS: [(&str, bool); 24] = [
+pub const RESULTS: [(&str, bool); 25] = [
     ("wgmma", false),
     ("wgmma from registers, adding", false),
     ("wgmma with both operands transposed", false),
@@ -22,6 +22,7 @@ pub const RESULTS: [(&str, bool); 24] = [
     ("max.NaN", false),
     ("shfl.bfly", false),
     ("shfl.idx", false),
+    ("vote.all", false),
     ("dp4a", false),
     ("prmt", false),
     ("sub.f16x2", false),
@@ -129,6 +130,7 @@ fn exercise(maps: &ConformanceMaps, out: &Tensor<3>, shared: &Shared) {
     record.value(max_or_nan(if team.is_leader() { f32::NAN } else { x }, 1.0).min(9.0));
     record.value(warp_shuffle_xor(x, 5));
     record.bits(warp_shuffle_idx(words[0], lane_id().wrapping_sub(3)));
+    record.bits(warp_vote_all(team.thread != 37).into());
     record.bits(dot4(words[0], words[1], 7).cast_unsigned());
     record.bits(pick_bytes(words[0], words[1], 0x2751));
     record.bits(sub_f16x2(F16::pack([x, 1.0]), F16::pack([0.25, x])));

@@ -125,9 +125,7 @@ impl Gpu {
             details: format!(
                 "compute capability {major}.{minor}, {multiprocessors} multiprocessors, a driver for {cuda}"
             ),
-            overlaps_launches: properties.hopper
-                && (version.major(), version.minor()) >= OVERLAPPING_DRIVER
-                && std::env::var_os("NOPDL").is_none(),
+            overlaps_launches: properties.hopper && (version.major(), version.minor()) >= OVERLAPPING_DRIVER,
             properties,
             context: Context::new(device).map_err(failed)?,
             functions: RwLock::default(),
