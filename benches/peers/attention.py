@@ -38,8 +38,9 @@ def draw(shapes: list[tuple[int, ...]], per: Any) -> tuple[list[Tensor], list[Te
     return [*codes, *scales], [x * scale[..., None] for x, scale in zip(codes, scales, strict=True)]
 
 
-def dense(harness: Harness, b: int, sq: int, sk: int, h: int, hk: int, d: int, dtype: torch.dtype = BF16) -> None:
-    inputs, floats = draw([(b, sq, h, d), (b, sk, hk, d), (b, sk, hk, d)], "head")
+def dense(harness: Harness, shape: tuple[int, ...], dtype: torch.dtype = BF16, per: str = "head") -> None:
+    b, sq, sk, h, hk, d = shape
+    inputs, floats = draw([(b, sq, h, d), (b, sk, hk, d), (b, sk, hk, d)], per)
     halves = [x.to(BF16) for x in floats]
     calls: dict[str, Call] = {"ferrokern": partial(fk.int8_attention, *inputs, out_dtype=dtype)}
     calls["fa2-bf16"] = partial(sdpa, SDPBackend.FLASH_ATTENTION, *halves)
@@ -55,7 +56,7 @@ def dense(harness: Harness, b: int, sq: int, sk: int, h: int, hk: int, d: int, d
         calls["fa3-fp8"] = partial(flash3, *(x.to(torch.float8_e4m3fn) for x in floats))
     # Half the scores are masked, and a product in int8 costs half of one in 16 bits.
     work = 3 * inputs[0].numel() + 2 * inputs[1].numel(), 1.5 * b * h * sq * sk * d
-    name = f"attention {str(dtype)[6:]} B{b} Sq{sq} Sk{sk} H{h}/{hk} D{d}"
+    name = f"attention {str(dtype)[6:]} B{b} Sq{sq} Sk{sk} H{h}/{hk} D{d}, scales per {per}"
     harness.row(name, work, plain(*floats), TOLERANCES[dtype], calls, graph=dtype == F32 or sq == 1)
 
 
@@ -80,10 +81,12 @@ def quantize(harness: Harness, shape: tuple[int, ...]) -> None:
 
 def run(harness: Harness) -> None:
     for b, s, hk, d in harness.sizes(PREFILLS, (2, 20, 8, 16)):
-        dense(harness, b, s, s, 32, hk, d)
+        dense(harness, (b, s, s, 32, hk, d))
+    for b, s, hk, d in harness.sizes(PREFILLS[2:3], (2, 20, 8, 16)):
+        dense(harness, (b, s, s, 32, hk, d), per="token")
     for b, s, hk, d in harness.sizes(DECODES, (2, 40, 8, 16)):
-        dense(harness, b, 1, s, 32, hk, d)
+        dense(harness, (b, 1, s, 32, hk, d))
         paged(harness, b, s, hk, d)
     for shape in harness.sizes([(4, 4096, 32, 128)], (2, 3, 4, 16)):
         quantize(harness, shape)
-    dense(harness, 2, 72, 72, 4, 4, 32, F32)
+    dense(harness, (2, 72, 72, 4, 4, 32), F32)

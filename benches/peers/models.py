@@ -18,8 +18,8 @@ TINY = {
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
 }
-# A whole model in 16 bits is this far from itself under another order of sums. The tests compare them in f32.
-TOLERANCE = 0.2
+# Two runs in bf16, of which one may also round its attention's inputs to int8.
+TOLERANCE = 0.05
 
 
 def compare(
@@ -36,7 +36,16 @@ def prefill(harness: Harness, transformers: Any, config: Any, change: Callable[[
     model = transformers.AutoModel.from_config(config, dtype=BF16)
     tokens = torch.randint(config.vocab_size, (1, 9 if harness.dry_run else 8192))
     name = f"{config.model_type}, {config.num_hidden_layers} layers, prefill of {tokens.shape[1]}"
-    compare(harness, name, model, change, lambda model: model(tokens, use_cache=False).last_hidden_state)
+
+    def first_mixer(model: Any) -> Any:
+        """Runs every layer. Errors come from the first one's attention, as any rounding makes experts trade places."""
+        outputs: list[Any] = []
+        mixer = next(module for name, module in model.layers[0].named_children() if name.endswith("attn"))
+        with mixer.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)):
+            model(tokens, use_cache=False)
+        return outputs[0][0]
+
+    compare(harness, name, model, change, first_mixer)
 
 
 def folding(harness: Harness, transformers: Any) -> None:

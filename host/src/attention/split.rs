@@ -15,14 +15,15 @@ pub fn fits(call: &Call, out: &View) -> bool {
 }
 
 pub fn plan(call: &Call, op: Params, is_decode: bool, planner: &mut Planner) -> Result<()> {
-    let kernel = match (call.key_dim, call.value_dim) {
-        (..=64, ..=64) => &ATTENTION_SPLIT_64,
-        (..=128, _) => &ATTENTION_SPLIT_128,
-        _ => &ATTENTION_SPLIT_256,
-    };
     let tile_heads = call.group.min(SPLIT_ROWS as usize);
     let tile_tokens = (SPLIT_ROWS as usize / tile_heads).min(call.queries.tokens);
     let (tiles, rows) = (count_tiles(&[op.queries.tiles(tile_tokens as u32)])? as usize, tile_tokens * tile_heads);
+    let kernel = match (call.key_dim, call.value_dim) {
+        (..=64, ..=64) => &ATTENTION_SPLIT_64,
+        (..=128, _) if 2 * rows <= SPLIT_ROWS as usize => &ATTENTION_SPLIT_128_FEW,
+        (..=128, _) => &ATTENTION_SPLIT_128,
+        _ => &ATTENTION_SPLIT_256,
+    };
     let channels = call.value_dim.min(SPLIT_CHANNELS as usize);
     let strands = call.heads / call.group * call.group.div_ceil(tile_heads) * call.value_dim.div_ceil(channels);
 

@@ -245,12 +245,16 @@ fn late_keys_outweigh_the_first(device: &Device) {
     let q = Data::from_fn(DType::I8, &[1, 128, 1, 16], |index| (index / 16) as f64 - 8.0);
     let k = Data::from_fn(DType::I8, &[1, 400, 1, 16], |index| (index / 16 / 90 * 25 + random.0.usize(..2)) as f64);
     let v = Data::from_fn(DType::I8, &[1, 400, 1, 16], |_| random.0.i8(..).into());
-    setup.compare(device, 1e-3, |lab| {
-        let [q, k, v, one] = [&q, &k, &v, &Data::new(DType::F32, &[1], [1.0])].map(|x| lab.place(x));
-        let mut op = Int8Attention::new(q.view(), k.view(), v.view(), one.view(), one.view(), one.view());
-        (op.out_dtype, op.softmax_scale, op.causal) = (lab.dtype(setup.dtype), Some(3e-3), false);
-        lab.run(&op)
-    });
+    let one = Data::new(DType::F32, &[1], [1.0]);
+    // So do the values' scales, where each has its own.
+    for v_scale in [&one, &Data::from_fn(DType::F32, &[1, 400, 1], |key| 1e-3 * 300f64.powi(key as i32 / 200))] {
+        setup.compare(device, 1e-3, |lab| {
+            let [q, k, v, one, v_scale] = [&q, &k, &v, &one, v_scale].map(|x| lab.place(x));
+            let mut op = Int8Attention::new(q.view(), k.view(), v.view(), one.view(), one.view(), v_scale.view());
+            (op.out_dtype, op.softmax_scale, op.causal) = (lab.dtype(setup.dtype), Some(3e-3), false);
+            lab.run(&op)
+        });
+    }
 }
 
 /// The seeds give scales per head and scales per token.

@@ -8,7 +8,7 @@ use crate::tile::{Acc, Place, lanes_sum};
 /// Weights go up to 2^this, so that small ones stay within f16's normal range.
 const WEIGHT_EXPONENT: f32 = 15.0;
 /// How far below that the largest weight starts, so that a row's logits may rise before its sums must be rescaled.
-const HEADROOM: f32 = 5.0;
+pub const HEADROOM: f32 = 5.0;
 const LARGEST_F16: f32 = 65504.0;
 
 /// Those of one row.
@@ -73,21 +73,14 @@ impl Rows {
         (weights, shrink)
     }
 
-    /// Guesses such weights from the maxima so far, which spares finding the tile's.
-    pub fn guess<const N: usize>(&self, scores: &Acc<N, i32>, factors: [f32; 2]) -> Acc<N> {
-        scores.map(|score, at| exp2(fma(score as f32, factors[at.half()], -self.softmax[at.half()].max)))
-    }
-
-    /// Counts a guess if all its weights in the warp fit f16, and tells whether they do.
-    pub fn accept<const N: usize>(&mut self, weights: &Acc<N>) -> bool {
-        let sums = weights.fold_rows([-0.0; 2], |sum, weight| sum + weight);
-        let fits = warp_vote_all(sums[0].max(sums[1]) < LARGEST_F16);
-        (0..2).for_each(|half| self.softmax[half].sum += if fits { sums[half] } else { 0.0 });
-        fits
-    }
-
-    /// Weighs `logits`, and folds each value's own scale in. The units follow the largest such product so far.
-    pub fn weigh_scaled<const N: usize>(&mut self, logits: &Acc<N>, v_scale: impl Fn(Place) -> f32) -> Weighed<N> {
+    /// Weighs `logits`, and folds each value's own scale in. The units follow the largest such product so far,
+    /// and leave it `headroom` powers of two to grow by.
+    pub fn weigh_scaled<const N: usize>(
+        &mut self,
+        logits: &Acc<N>,
+        headroom: f32,
+        v_scale: impl Fn(Place) -> f32,
+    ) -> Weighed<N> {
         let maxima = logits.row_maxima(self.softmax.map(|row| row.max));
         let earlier = [0, 1].map(|half| self.units[half] * self.softmax[half].raise(maxima[half]));
         let weights = logits.map(|logit, at| exp2(logit - maxima[at.half()]));
@@ -95,13 +88,36 @@ impl Rows {
 
         let scaled = weights.map(|weight, at| weight * v_scale(at));
         let largest = scaled.map(|x, _| x.abs()).row_maxima([0.0; 2]);
-        let needed = largest.map(|largest| (largest / (1 << WEIGHT_EXPONENT as u32) as f32).max(f32::MIN_POSITIVE));
+        let needed =
+            largest.map(|largest| (largest / (1 << (WEIGHT_EXPONENT - headroom) as u32) as f32).max(f32::MIN_POSITIVE));
         let units = [0, 1].map(|half| earlier[half].max(needed[half]));
         let inverses = units.map(recip);
         self.units = units;
         // The reciprocal is inexact, and a factor that should be 1 would drift over many tiles.
         let shrink = [0, 1].map(|half| if earlier[half] == units[half] { 1.0 } else { earlier[half] * inverses[half] });
         (scaled.map(|x, at| x * inverses[at.half()]), shrink)
+    }
+
+    /// Guesses the weights of `scores · factor` from the maxima so far, which spares finding the tile's.
+    pub fn guess<const N: usize>(&self, scores: &Acc<N, i32>, factor: impl Fn(Place) -> f32) -> Acc<N> {
+        scores.map(|score, at| exp2(fma(score as f32, factor(at), -self.softmax[at.half()].max)))
+    }
+
+    /// Folds each value's own scale into such a guess, in the units so far.
+    pub fn scale<const N: usize>(&self, weights: &Acc<N>, v_scale: impl Fn(Place) -> f32) -> Acc<N> {
+        let inverses = self.units.map(recip);
+        weights.map(|weight, at| weight * v_scale(at) * inverses[at.half()])
+    }
+
+    /// Counts a guess, if all the warp's `weights` fit f16, `scaled` too. It tells whether they do.
+    pub fn accept<const N: usize>(&mut self, weights: &Acc<N>, scaled: Option<&Acc<N>>) -> bool {
+        let sums = weights.fold_rows([-0.0; 2], |sum, weight| sum + weight);
+        // `weigh_scaled` rounds its logits first, which shows in large ones. So their size must fit too.
+        let floors = [0, 1].map(|half| sums[half].max(64.0 * self.softmax[half].max.abs()));
+        let bounds = scaled.map_or(sums, |scaled| scaled.fold_rows(floors, |bound, x| bound.max(x.abs())));
+        let fits = warp_vote_all(bounds[0].max(bounds[1]) < LARGEST_F16);
+        (0..2).for_each(|half| self.softmax[half].sum += if fits { sums[half] } else { 0.0 });
+        fits
     }
 
     /// Gives a row's statistics away, and starts its sum anew.

@@ -91,8 +91,11 @@ fn reduce(_: &(), p: &ReduceParams, shared: &Shared) {
 fn normalize(p: &ReduceParams, shared: &Shared, row @ [batch, token]: [u32; 2]) {
     const STEP: u32 = 4 * WARPGROUP;
     let read = |first: u32| {
-        let values = p.product::<4>(row, first, first < p.rank);
-        from_fn::<_, 4, _>(|i| if first + (i as u32) < p.rank { values[i] } else { 0.0 })
+        if first < p.rank && p.rank < first + 4 {
+            // Nothing has written the row's padding.
+            return [0, 1, 2, 3].map(|i| p.product::<1>(row, first + i, first + i < p.rank)[0]);
+        }
+        p.product::<4>(row, first, first < p.rank)
     };
     let weights = |first: u32| match p.norm.is_given() {
         true => load_global(p.norm.at([first]), first < p.rank),

@@ -46,10 +46,8 @@ pub fn consume<
         let slot = codes.advance();
         let keys = slot.loaded();
         let scores = score(keys).wait();
-        if !PER_TOKEN {
-            slot.release();
-        }
-        let (weights, _) = weigher.weigh::<_, _, PER_TOKEN>(scores, first_key, (slot, keys));
+        let (weights, _) = weigher.weigh::<_, _, PER_TOKEN>(scores, first_key, keys);
+        slot.release();
         let (mut weights, mut out) = (weights.narrow(), Acc::<DV>::zero());
         for tile in 1..tiles {
             let (value_slot, slot) = (values.advance(), codes.advance());
@@ -59,25 +57,29 @@ pub fn consume<
             let (scores, first) = (scoring.wait_ahead_of::<1>(), first_key + tile * KEYS as u32);
 
             // The first weights are guessed under the product, and the rest once their place is free.
-            let (guesses, mut early) = (!PER_TOKEN && weigher.is_plain(first), Acc::<KEYS>::zero());
-            let is_early = |at: Place| at.slot() < EARLY_COLUMNS;
+            let (guesses, mut early) = (weigher.is_plain(first), Acc::<KEYS>::zero());
+            let is_early = |at: Place| !PER_TOKEN && at.slot() < EARLY_COLUMNS;
             if !PER_TOKEN {
                 slot.release();
             }
-            if guesses {
-                early = weigher.guess(&scores);
+            if guesses && !PER_TOKEN {
+                early = weigher.guess::<_, _, false>(&scores, keys);
             }
             out = mixing.wait();
             value_slot.release();
             let mut is_weighed = false;
             if guesses {
-                let guess = weigher.guess(&scores).map(|late, at| if is_early(at) { early[at] } else { late });
-                weights = guess.narrow().settled();
-                is_weighed = weigher.rows.accept(&guess);
+                let guess = weigher
+                    .guess::<_, _, PER_TOKEN>(&scores, keys)
+                    .map(|late, at| if is_early(at) { early[at] } else { late });
+                (weights, is_weighed) = weigher.accept::<_, _, PER_TOKEN>(&guess, keys);
             }
             if !is_weighed {
-                let (next, shrink) = weigher.weigh::<_, _, PER_TOKEN>(scores, first, (slot, keys));
+                let (next, shrink) = weigher.weigh::<_, _, PER_TOKEN>(scores, first, keys);
                 (weights, out) = (next.narrow(), out.map(|x, at| x * shrink[at.half()]).settled());
+            }
+            if PER_TOKEN {
+                slot.release();
             }
             if tile.is_multiple_of(stretch) {
                 Parking::<Q>::of(params).park(&mut weigher.rows, &out, tile > stretch);

@@ -1,6 +1,6 @@
 //! The warp that reads every index and scale, and starts every copy.
 
-use core::ops::Range;
+use core::array::from_fn;
 
 use super::{Codes, HopperMaps, HopperParams, KEYS, Queries, Work};
 use crate::Tensor;
@@ -26,9 +26,14 @@ pub fn load<'a, const Q: usize, const KW: usize, const VW: usize, const PER_TOKE
             let first_key = keys.start & !(if p.op.block_table.is_given() { p.panel_rows - 1 } else { 0 });
             let tiles = keys.end.saturating_sub(first_key).div_ceil(KEYS as u32).max(1);
             post::<Q, KW, PER_TOKEN>(maps, p, queries.advance(), Work { job, first_key, tiles, v_scale: 0.0 });
+            let pages_of = |first: u32| own_keys(first).map(|key| job.page_of(&p.op, key, key < keys.end));
+            let mut next_pages = pages_of(first_key);
             for tile in 0..tiles {
                 let first = first_key + tile * KEYS as u32;
-                load_tile::<KW, VW, PER_TOKEN>(maps, p, codes.advance(), &job, first, &keys);
+                let at = from_fn(|i| job.key_at(&p.op, own_keys(first)[i], next_pages[i]));
+                next_pages = pages_of(first + KEYS as u32);
+                let exists = own_keys(first).map(|key| keys.contains(&key));
+                load_tile::<KW, VW, PER_TOKEN>(maps, p, codes.advance(), at, exists);
             }
         }
         if p.jobs <= grid_dim() {
@@ -67,41 +72,36 @@ fn post<const Q: usize, const WIDTH: usize, const PER_TOKEN: bool>(
     slot.loading().arrive_warp();
 }
 
-/// Loads the tile from key `first` on. Outside `keys` its codes are arbitrary, and its scales are 0.
+/// The two keys that this lane looks up, of the tile from key `first` on.
+fn own_keys(first: u32) -> [u32; 2] {
+    [first + lane_id(), first + 32 + lane_id()]
+}
+
+/// Loads the tile in which this lane's keys lie `at`. Where none `exists`, the codes are arbitrary and the scales 0.
 fn load_tile<const KW: usize, const VW: usize, const PER_TOKEN: bool>(
     maps: &HopperMaps,
     &HopperParams { op: ref p, panel_rows, .. }: &HopperParams,
     slot: Slot<Codes<KW, VW>>,
-    job: &Job,
-    first: u32,
-    keys: &Range<u32>,
+    at: [[u32; 3]; 2],
+    exists: [bool; 2],
 ) {
-    let page_of = |key: u32| job.page_of(p, key, key < keys.end);
-    let mut row = lane_id() * panel_rows;
-    let mut page = page_of(first + row);
-    let scales = PER_TOKEN.then(|| {
-        let own = [0, 32].map(|half| first + half + lane_id());
-        let pages = own.map(page_of);
-        let at = [0, 1].map(|i| job.key_at(p, own[i], pages[i]));
-        [&p.k_scale, &p.v_scale].map(|scale| scale.fetch::<2>(|i| (scale.at(at[i]), keys.contains(&own[i]))))
-    });
-
-    let (stage, barrier) = (slot.free(), slot.loading());
+    let scales =
+        PER_TOKEN.then(|| [&p.k_scale, &p.v_scale].map(|scale| scale.fetch::<2>(|i| (scale.at(at[i]), exists[i]))));
+    let (stage, barrier, rows) = (slot.free(), slot.loading(), own_keys(0));
     if lane_id() == 0 {
         barrier.expect(size_of_val(&stage.k) + size_of_val(&stage.v));
     }
     sync_warp();
-    while row < KEYS as u32 {
-        let origin = origin(job.key_at(p, first + row, page));
-        stage.k.load_rows(row, &maps.k, origin, barrier);
-        stage.v.load_rows(row, &maps.v, origin, barrier);
-        row += 32 * panel_rows;
-        page = if row < KEYS as u32 { page_of(first + row) } else { 0 };
+    for i in 0..2 {
+        if rows[i] & (panel_rows - 1) == 0 {
+            stage.k.load_rows(rows[i], &maps.k, origin(at[i]), barrier);
+            stage.v.load_rows(rows[i], &maps.v, origin(at[i]), barrier);
+        }
     }
     if let Some([k_scale, v_scale]) = scales {
-        for i in 0..KEYS / 32 {
-            stage.k_scale.set(32 * i as u32 + lane_id(), k_scale.get(i));
-            stage.v_scale.set(32 * i as u32 + lane_id(), v_scale.get(i));
+        for i in 0..2 {
+            stage.k_scale.set(rows[i], k_scale.get(i));
+            stage.v_scale.set(rows[i], v_scale.get(i));
         }
         barrier.arrive_warp();
     }

@@ -3,10 +3,10 @@
 use core::ops::Range;
 
 use super::{Codes, KEYS};
-use crate::arch::{warp_shuffle_idx, warp_vote_all};
+use crate::arch::{F16, warp_shuffle_idx, warp_vote_all};
 use crate::attention::job::limits;
-use crate::attention::softmax::{Rows, Weighed};
-use crate::tile::{Acc, Columns, Slot};
+use crate::attention::softmax::{HEADROOM, Rows, Weighed};
+use crate::tile::{Acc, Columns, Frag};
 
 /// Below this, a factor keeps every logit small enough to be multiplied out inside the exponential's `fma`.
 const LARGEST_FUSED_FACTOR: f32 = 1.0 / 16.0;
@@ -31,7 +31,8 @@ impl<V: Fn() -> [Range<u32>; 2]> Weigher<V> {
             factors,
             unmasked: warp_shuffle_idx(lower.start, 31)..warp_shuffle_idx(upper.end, 0),
             visible,
-            fuses: warp_vote_all((0..2).all(|half| factors[half] > 0.0 && factors[half] < LARGEST_FUSED_FACTOR)),
+            fuses: per_token
+                || warp_vote_all((0..2).all(|half| factors[half] > 0.0 && factors[half] < LARGEST_FUSED_FACTOR)),
         }
     }
 
@@ -40,18 +41,36 @@ impl<V: Fn() -> [Range<u32>; 2]> Weigher<V> {
         self.fuses && first >= self.unmasked.start && first + KEYS as u32 <= self.unmasked.end
     }
 
-    /// Guesses the weights of such a tile, where keys and values have a scale per head.
-    pub fn guess(&self, scores: &Acc<KEYS, i32>) -> Acc<KEYS> {
-        self.rows.guess(scores, self.factors)
+    /// Guesses the weights of such a tile. Scales `PER_TOKEN` come from its stage.
+    pub fn guess<const KW: usize, const VW: usize, const PER_TOKEN: bool>(
+        &self,
+        scores: &Acc<KEYS, i32>,
+        stage: &Codes<KW, VW>,
+    ) -> Acc<KEYS> {
+        let k_scale = PER_TOKEN.then(|| Columns::<KEYS>::read(&stage.k_scale, 0));
+        self.rows.guess(scores, |at| self.factors[at.half()] * k_scale.as_ref().map_or(1.0, |scale| scale[at]))
     }
 
-    /// Weighs any tile. Scales `PER_TOKEN` come from its stage, which is then released.
+    /// What the tensor cores get of a guess, and whether it holds.
+    pub fn accept<const KW: usize, const VW: usize, const PER_TOKEN: bool>(
+        &mut self,
+        guess: &Acc<KEYS>,
+        stage: &Codes<KW, VW>,
+    ) -> (Frag<F16, KEYS>, bool) {
+        let scaled = PER_TOKEN.then(|| {
+            let v_scale = Columns::<KEYS>::read(&stage.v_scale, 0);
+            self.rows.scale(guess, |at| v_scale[at])
+        });
+        (scaled.unwrap_or(*guess).narrow().settled(), self.rows.accept(guess, scaled.as_ref()))
+    }
+
+    /// Weighs any tile.
     #[inline(always)]
     pub fn weigh<const KW: usize, const VW: usize, const PER_TOKEN: bool>(
         &mut self,
         scores: Acc<KEYS, i32>,
         first: u32,
-        (slot, stage): (Slot<Codes<KW, VW>>, &Codes<KW, VW>),
+        stage: &Codes<KW, VW>,
     ) -> Weighed<KEYS> {
         // Settled, the scores are converted anew after a failed guess, rather than held in both forms.
         let (mut scores, mut factors) = (scores.settled().map(|score, _| score as f32), self.factors);
@@ -59,8 +78,7 @@ impl<V: Fn() -> [Range<u32>; 2]> Weigher<V> {
             let k_scale = Columns::<KEYS>::read(&stage.k_scale, 0);
             let logits = self.masked(scores.map(|score, at| score * (factors[at.half()] * k_scale[at])), first);
             let v_scale = Columns::<KEYS>::read(&stage.v_scale, 0);
-            slot.release();
-            return self.rows.weigh_scaled(&logits, |at| v_scale[at]);
+            return self.rows.weigh_scaled(&logits, HEADROOM, |at| v_scale[at]);
         }
         if !self.fuses {
             (scores, factors) = (scores.map(|score, at| score * factors[at.half()]).settled(), [1.0; 2]);

@@ -19,11 +19,13 @@ use crate::{Block, Tensor};
 
 kernel! {
     /// D and Dv up to 64.
-    ATTENTION_SPLIT_64: <(), SplitParams> = general attend::<1, 2, 64, 32, 3>;
+    ATTENTION_SPLIT_64: <(), SplitParams> = general attend::<1, 2, 64, 32, 2, 3>;
     /// D up to 128.
-    ATTENTION_SPLIT_128: <(), SplitParams> = general attend::<2, 4, 128, 32, 2>;
+    ATTENTION_SPLIT_128: <(), SplitParams> = general attend::<2, 4, 128, 32, 2, 2>;
+    /// The same for tiles of up to 8 rows, as one token of most models has.
+    ATTENTION_SPLIT_128_FEW: <(), SplitParams> = general attend::<2, 4, 128, 32, 1, 2>;
     /// D up to 256.
-    ATTENTION_SPLIT_256: <(), SplitParams> = general attend::<4, 4, 128, 16, 2>;
+    ATTENTION_SPLIT_256: <(), SplitParams> = general attend::<4, 4, 128, 16, 2, 2>;
 }
 
 struct Shared<const BLOCKS: u32>;
@@ -99,22 +101,40 @@ fn score<const RUNS: usize, const KEYS: usize>(q: &[Quarter<RUNS>; 2], k: &[Quar
 }
 
 /// `weights · values`. Each weight is the sum of two f16, and group g of the result has channel g of each eighth.
-fn mix<const WORDS: usize, const DV: usize, const KEYS: usize>(weights: &Acc<KEYS>, v: &[[u32; WORDS]; 8]) -> Acc<DV> {
+fn mix<const WORDS: usize, const DV: usize, const KEYS: usize, const HALVES: usize>(
+    weights: &Acc<KEYS>,
+    v: &[[u32; WORDS]; 8],
+) -> Acc<DV> {
     let high = weights.narrow::<F16>();
-    let low = high.widen().map(|high, at| weights[at] - high).narrow::<F16>();
+    let low = high.widen().map(|high, at| weights[at] - high);
+    // Where the lower 8 rows are unused, they take the low parts.
+    let both =
+        weights.map(|weight, at| if at.half() == 0 { weight } else { low[Place::of(0, at.slot())] }).narrow::<F16>();
+    let low = low.narrow::<F16>();
     Acc::from_groups(|channel| {
-        (0..KEYS / 16).fold([0.0; 4], |sums, square| {
+        let sums = (0..KEYS / 16).fold([0.0; 4], |sums, square| {
             let b = [0, 2].map(|slot| {
                 let [one, next] = [0, 1].map(|i| v[4 * square + slot + i][channel / 4]);
                 widen_codes(pick_bytes(one, next, if channel % 4 < 2 { 0x5410 } else { 0x7632 }))[channel % 2]
             });
-            mma_m16n8k16(mma_m16n8k16(sums, low.square(square), b), high.square(square), b)
-        })
+            match HALVES {
+                1 => mma_m16n8k16(sums, both.square(square), b),
+                _ => mma_m16n8k16(mma_m16n8k16(sums, low.square(square), b), high.square(square), b),
+            }
+        });
+        if HALVES == 1 { [sums[0] + sums[2], sums[1] + sums[3], 0.0, 0.0] } else { sums }
     })
 }
 
-/// Rows of k have up to 64 · `RUNS` channels, and a strand has `DV` = 32 · `WORDS`.
-fn attend<const RUNS: usize, const WORDS: usize, const DV: usize, const KEYS: usize, const BLOCKS: u32>(
+/// Rows of k have up to 64 · `RUNS` channels, and a strand has `DV` = 32 · `WORDS`. A tile has up to 8 · `HALVES` rows.
+fn attend<
+    const RUNS: usize,
+    const WORDS: usize,
+    const DV: usize,
+    const KEYS: usize,
+    const HALVES: usize,
+    const BLOCKS: u32,
+>(
     _: &(),
     split: &SplitParams,
     _: &Shared<BLOCKS>,
@@ -133,6 +153,7 @@ fn attend<const RUNS: usize, const WORDS: usize, const DV: usize, const KEYS: us
     let (mut k, mut v) = (step.load_keys::<RUNS>(p), step.load_values::<WORDS>(p, strand.first_channel));
     let own = Place::rows().map(|row| split.row(&strand, row));
     let q = own.map(|(job, token, exists)| load_quarter(p, p.q.at(channel_at(job.query_at(token), 0)), exists));
+    let q = [q[0], q[HALVES - 1]];
     let factors = own.map(|(job, token, exists)| p.log2_scale * p.q_scale.float(job.query_at(token), exists));
     let visible = own.map(|(job, token, _)| job.visible(p, token.min(split.tile_tokens - 1)));
 
@@ -145,19 +166,19 @@ fn attend<const RUNS: usize, const WORDS: usize, const DV: usize, const KEYS: us
         let (sees, k_scale) = (mask(&visible, first), own_scales::<KEYS>(k_scale));
         let logits = scores.map(|score, at| {
             let logit = score as f32 * (factors[at.half()] * k_scale[at.slot()]);
-            if sees(at) { logit } else { f32::NEG_INFINITY }
+            if at.half() < HALVES && sees(at) { logit } else { f32::NEG_INFINITY }
         });
         let v_scale = own_scales::<KEYS>(v_scale);
-        let (weights, shrink) = rows.weigh_scaled(&logits, |at| v_scale[at.slot()]);
+        let (weights, shrink) = rows.weigh_scaled(&logits, 0.0, |at| v_scale[at.slot()]);
         // The tensor cores truncate what they add, so each step is summed apart.
-        out = mix::<WORDS, DV, KEYS>(&weights, &v).map(|x, at| fma(out[at], shrink[at.half()], x));
+        out = mix::<WORDS, DV, KEYS, HALVES>(&weights, &v).map(|x, at| fma(out[at], shrink[at.half()], x));
         v = step.load_values(p, strand.first_channel);
     }
 
     let (out, statistics) = rows.finish(&out, 1.0);
     // Finding the strand again is cheaper than holding it in registers.
     let Some(strand) = split.strand(warp_shuffle_idx(tile, 0), warp_shuffle_idx(strand_number, 0)) else { return };
-    for half in 0..2 {
+    for half in 0..HALVES {
         let (row, is_first_lane) = (Place::rows()[half], lane_id().is_multiple_of(4));
         let (job, token, exists) = split.row(&strand, row);
         if exists && pieces.len() == 1 {
