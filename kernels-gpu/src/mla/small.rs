@@ -1,11 +1,12 @@
 //! Both products of a small call in one launch, in f32. A block takes four tokens.
 //!
-//! Latency is all that counts here, so a thread asks for its patch of each weight before it does anything else. A patch
+//! Latency is all that counts here, so a thread's patch of the second weight arrives during the first product. A patch
 //! is 8 rows by 4 columns, and eight neighbouring lanes share 64 rows of the same columns.
 
 use core::array::from_fn;
 
 use crate::arch::{block_idx, fma, follow_earlier_launch, kernel, lane_id, load_global, pin, sync_threads, thread_idx};
+use crate::tensor::Fetched;
 use crate::tile::{Array, scatter_sums};
 use crate::{Block, Tensor};
 
@@ -103,15 +104,20 @@ fn expand(_: &(), p: &SmallParams, shared: &Shared) {
     let fetch_up =
         |(side, column)| Patch::fetch(p, &if side == 0 { p.up[0] } else { p.up[1] }, [0, column], [rank, columns]);
 
-    let (mut down, mut up, mut sums) = (fetch_down(0), fetch_up(place(group)), [0.0; 2]);
-    for first in (0..model_dim).step_by(CHUNK as usize) {
-        if first > 0 {
-            down = fetch_down(first);
-            sync_threads(THREADS);
-        }
-        shared.hidden.set_many(channel * SMALL_TOKENS + pair, down.0.all());
+    let share = |hidden: Fetched<2>| {
+        shared.hidden.set_many(channel * SMALL_TOKENS + pair, hidden.all());
         sync_threads(THREADS);
-        let more = down.1.apply(&shared.hidden, down_row);
+    };
+
+    let (hidden, down) = fetch_down(0);
+    share(hidden);
+    let mut up = fetch_up(place(group));
+    let mut sums = down.apply(&shared.hidden, down_row);
+    for first in (CHUNK..model_dim).step_by(CHUNK as usize) {
+        let (hidden, down) = fetch_down(first);
+        sync_threads(THREADS);
+        share(hidden);
+        let more = down.apply(&shared.hidden, down_row);
         sums = from_fn(|i| sums[i] + more[i]);
     }
     shared.parts.set_many(2 * thread, sums);

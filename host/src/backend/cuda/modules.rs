@@ -68,11 +68,6 @@ fn source(kernel: &str) -> Option<(String, i32)> {
 fn load(kernel: &str, overlaps_launches: bool) -> Result<Function> {
     let action = format!("loading {kernel}");
     let (mut ptx, shared_bytes) = source(kernel).ok_or_else(|| failure(&action, "this build has no PTX for it"))?;
-    if let Some(text) =
-        std::env::var("FK_PTX").ok().and_then(|dir| std::fs::read_to_string(format!("{dir}/{kernel}.ptx")).ok())
-    {
-        ptx = text;
-    } // LAB
     if overlaps_launches {
         ptx = ptx.replace(".target sm_80", ".target sm_90").replace("// griddepcontrol", "griddepcontrol");
     }
