@@ -1,4 +1,4 @@
-use ferrokern::{DType, Device, MlaOptions, MlaProjection, Op, Rope, Tensor};
+use ferrokern::{DType, Device, MlaOptions, MlaProjection, Op, Precision, Rope, Tensor};
 use proptest::prelude::*;
 
 use crate::data::{Data, Random};
@@ -75,7 +75,11 @@ fn any_shape(device: &Device) {
     let (rank, rotated) = (prop_oneof![3 => size(70), 1 => size(600)], length(40).prop_map(|pairs| 2 * pairs));
     let model_dim = prop_oneof![3 => size(140), 1 => Just(512)];
     let sizes = (length(3), length(40), model_dim, rank, rotated, size(3), size(70), size(70));
-    for_all(device, 40, (any_setup(), sizes.prop_map_into()), holds);
+    // A norm of one channel is a step function, which rounded weights can push over its edge.
+    let conditioned = |(setup, sizes): (Setup, Sizes)| {
+        (if sizes[3] == 1 { Setup { precision: Some(Precision::Exact), ..setup } } else { setup }, sizes)
+    };
+    for_all(device, 40, (any_setup(), sizes.prop_map_into()).prop_map(conditioned), holds);
 }
 
 fn on_hopper(device: &Device) {

@@ -3,7 +3,10 @@
 
 use core::array::from_fn;
 
-use crate::arch::{block_idx, fma, kernel, lane_id, load_global, rsqrt, sync_threads, thread_idx};
+use crate::arch::{
+    admit_next_launch, block_idx, fma, follow_earlier_launch, kernel, lane_id, load_global, rsqrt, sync_threads,
+    thread_idx,
+};
 use crate::tile::{Array, WARPGROUP, lanes_sum};
 use crate::{Block, Tensor};
 
@@ -65,6 +68,7 @@ struct Shared(Array<f32, 4>);
 impl Block for Shared {
     const THREADS: u32 = WARPGROUP + 32;
     const PER_MULTIPROCESSOR: u32 = 5;
+    const STARTS_EARLY: bool = true;
 }
 
 impl ReduceParams {
@@ -84,7 +88,9 @@ impl ReduceParams {
 }
 
 fn reduce(_: &(), p: &ReduceParams, shared: &Shared) {
+    admit_next_launch();
     let row = [block_idx() / p.tokens.max(1), block_idx() % p.tokens.max(1)];
+    follow_earlier_launch();
     if thread_idx() < WARPGROUP { normalize(p, shared, row) } else { rotate(p, row) }
 }
 

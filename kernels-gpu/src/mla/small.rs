@@ -1,12 +1,11 @@
 //! Both products of a small call in one launch, in f32. A block takes four tokens.
 //!
-//! Latency is all that counts here, so a thread's patch of the second weight arrives during the first product. A patch
+//! Latency is all that counts here, so a thread asks for its patch of each weight before it does anything else. A patch
 //! is 8 rows by 4 columns, and eight neighbouring lanes share 64 rows of the same columns.
 
 use core::array::from_fn;
 
 use crate::arch::{block_idx, fma, follow_earlier_launch, kernel, lane_id, load_global, pin, sync_threads, thread_idx};
-use crate::tensor::Fetched;
 use crate::tile::{Array, scatter_sums};
 use crate::{Block, Tensor};
 
@@ -77,12 +76,16 @@ impl Patch {
         )
     }
 
-    /// The group's product with 64 channels of `x`. Lane i gets column i / 2, for two tokens from 2 · (i % 2) on.
-    fn apply<const N: usize>(&self, x: &Array<f32, N>, first: u32) -> [f32; 2] {
-        let sums = (0..8).fold([0.0; 16], |sums: [f32; 16], row| {
+    /// The group's product with 64 channels of `x`, of which `used` are not 0. Lane i gets column i / 2, for two tokens from 2 · (i % 2) on.
+    fn apply<const N: usize>(&self, x: &Array<f32, N>, first: u32, used: u32) -> [f32; 2] {
+        let add = |sums: [f32; 16], row: usize| {
             let x = x.get_many::<TOKENS>((first + lane_id() % 8 + 8 * row as u32) * SMALL_TOKENS);
             from_fn(|i| fma(x[i % TOKENS], self.0[4 * row + i / TOKENS], sums[i]))
-        });
+        };
+        let mut sums = (0..6).fold([0.0; 16], add);
+        if used > 48 {
+            sums = (6..8).fold(sums, add);
+        }
         [0, 1].map(|token| scatter_sums(from_fn(|lane| sums[2 * lane + token])))
     }
 }
@@ -93,34 +96,33 @@ fn expand(_: &(), p: &SmallParams, shared: &Shared) {
     let (batch, first_token) = (block_idx() / per_row, block_idx() % per_row * SMALL_TOKENS);
     let [batch, first_token, fours] = pin([batch, first_token, fours], 3);
     follow_earlier_launch();
-    let (down_row, channel, pair) = (group / 16 * 64, thread % CHUNK, thread / CHUNK * 2);
+    // Warps with the same columns are neighbours, so those that a small R leaves idle belong to different schedulers.
+    let (part, down_column) = (group / 4 % 4, group / 16 * 16 + group % 4 * 4);
+    let (down_row, channel, pair) = (64 * part, thread % CHUNK, thread / CHUNK * 2);
     let fetch_down = |first: u32| {
         let token = |i: usize| first_token + pair + i as u32;
         let hidden =
             |i| (p.hidden.at([batch, token(i), first + channel]), token(i) < tokens && first + channel < model_dim);
-        (p.hidden.fetch::<2>(hidden), Patch::fetch(p, &p.down, [first + down_row, group % 16 * 4], [model_dim, rank]))
+        (p.hidden.fetch::<2>(hidden), Patch::fetch(p, &p.down, [first + down_row, down_column], [model_dim, rank]))
     };
     let place = |four: u32| if four < fours { (0, 4 * four) } else { (1, 4 * (four - fours)) };
     let fetch_up =
         |(side, column)| Patch::fetch(p, &if side == 0 { p.up[0] } else { p.up[1] }, [0, column], [rank, columns]);
 
-    let share = |hidden: Fetched<2>| {
-        shared.hidden.set_many(channel * SMALL_TOKENS + pair, hidden.all());
+    let (mut down, mut up, mut sums) = (fetch_down(0), fetch_up(place(group)), [0.0; 2]);
+    for first in (0..model_dim).step_by(CHUNK as usize) {
+        if first > 0 {
+            down = fetch_down(first);
+            sync_threads(THREADS);
+        }
+        shared.hidden.set_many(channel * SMALL_TOKENS + pair, down.0.all());
         sync_threads(THREADS);
-    };
-
-    let (hidden, down) = fetch_down(0);
-    share(hidden);
-    let mut up = fetch_up(place(group));
-    let mut sums = down.apply(&shared.hidden, down_row);
-    for first in (CHUNK..model_dim).step_by(CHUNK as usize) {
-        let (hidden, down) = fetch_down(first);
-        sync_threads(THREADS);
-        share(hidden);
-        let more = down.apply(&shared.hidden, down_row);
-        sums = from_fn(|i| sums[i] + more[i]);
+        if group / 16 * 16 < rank {
+            let more = down.1.apply(&shared.hidden, down_row, 64);
+            sums = from_fn(|i| sums[i] + more[i]);
+        }
     }
-    shared.parts.set_many(2 * thread, sums);
+    shared.parts.set_many((part * SMALL_RANK + down_column) * SMALL_TOKENS + 2 * (thread % 8), sums);
     sync_threads(THREADS);
     if thread < SMALL_RANK * SMALL_TOKENS {
         shared.latent.set(thread, (0..4).map(|part| shared.parts.get(part * SMALL_RANK * SMALL_TOKENS + thread)).sum());
@@ -132,7 +134,7 @@ fn expand(_: &(), p: &SmallParams, shared: &Shared) {
         if first > 0 {
             up = fetch_up((side, column));
         }
-        let (sums, column) = (up.apply(&shared.latent, 0), column + thread % 8 / 2);
+        let (sums, column) = (up.apply(&shared.latent, 0, rank), column + thread % 8 / 2);
         p.out.store::<2>(|i| {
             let token = first_token + thread % 2 * 2 + i as u32;
             (p.out.at([batch, token, side, column]), sums[i], token < tokens && column < columns)

@@ -62,7 +62,8 @@ impl Sizes {
         let per_batch = (rows * per_side * self.sides).max(1);
         let (row, column) = grouped_tile(tile % per_batch, [rows, per_side * self.sides], GROUP_ROWS);
         Origin {
-            batch: tile / per_batch,
+            // The last of the batch is the likeliest to be in L2 still.
+            batch: self.batch - 1 - tile / per_batch,
             side: column / per_side,
             row: row * height,
             column: column % per_side * width,

@@ -104,7 +104,12 @@ fn gather<P: Pair, const TEAMS: usize, const STAGES: usize>(
             }
         }
     };
-    let mut next = params.position(0, team.index, teams);
+    // It ends on the first rows, which whoever reads the pair or the output next then finds in L2.
+    let position = |round: u32| {
+        let at = params.position(round, team.index, teams);
+        Position { i: p.size - 1 - at.i, ..at }
+    };
+    let mut next = position(0);
     // The pair was complete before the update's first launch began.
     pair.request(&maps.pair, next, team);
     shared.gate_biases.fill(&p.out_gate.bias, P::CHANNELS, teams * WARPGROUP);
@@ -115,7 +120,7 @@ fn gather<P: Pair, const TEAMS: usize, const STAGES: usize>(
     let mut weights = shared.weights.reader(slices);
 
     for round in 0..params.rounds(teams) {
-        let at = core::mem::replace(&mut next, params.position(round + 1, team.index, teams));
+        let at = core::mem::replace(&mut next, position(round + 1));
         let x = pair.take(p, at, round, p.normalized_gate, team);
         pair.request(&maps.pair, next, team);
         let mask_factor = params.mask_factor::<Operand<P>>(at.batch);
