@@ -85,9 +85,9 @@ pub fn tma_store_commit() {
     gpu_or_sim!(ptx!("cp.async.bulk.commit_group;"), sim::commit(sim::Queue::Stores))
 }
 
-/// Waits until the thread's stores have read their shared memory.
-pub fn tma_store_wait() {
-    gpu_or_sim!(ptx!("cp.async.bulk.wait_group.read 0;"), sim::drain(sim::Queue::Stores, 0))
+/// Waits until the thread's stores, but for its `LATER` newest groups, have read their shared memory.
+pub fn tma_store_wait<const LATER: usize>() {
+    gpu_or_sim!(ptx!("cp.async.bulk.wait_group.read {};", const LATER), sim::drain(sim::Queue::Stores, LATER))
 }
 
 /// Sixteen bytes of a simulated copy, of which the first `inside` lie in the tensor.

@@ -43,14 +43,14 @@ macro_rules! variants {
 
 variants! {
     MATMUL_HOPPER_BF16_256 = Bf16, 256, 4, false, false;
-    MATMUL_HOPPER_BF16_AT_192 = Bf16, 192, 5, true, false;
+    MATMUL_HOPPER_BF16_AT_192 = Bf16, 192, 4, true, false;
     MATMUL_HOPPER_BF16_AT_256 = Bf16, 256, 4, true, false;
-    MATMUL_HOPPER_BF16_BT_192 = Bf16, 192, 5, false, true;
+    MATMUL_HOPPER_BF16_BT_192 = Bf16, 192, 4, false, true;
     MATMUL_HOPPER_BF16_BT_256 = Bf16, 256, 4, false, true;
     MATMUL_HOPPER_F16_256 = F16, 256, 4, false, false;
-    MATMUL_HOPPER_F16_AT_192 = F16, 192, 5, true, false;
+    MATMUL_HOPPER_F16_AT_192 = F16, 192, 4, true, false;
     MATMUL_HOPPER_F16_AT_256 = F16, 256, 4, true, false;
-    MATMUL_HOPPER_F16_BT_192 = F16, 192, 5, false, true;
+    MATMUL_HOPPER_F16_BT_192 = F16, 192, 4, false, true;
     MATMUL_HOPPER_F16_BT_256 = F16, 256, 4, false, true;
 }
 

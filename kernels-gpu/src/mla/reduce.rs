@@ -4,8 +4,7 @@
 use core::array::from_fn;
 
 use crate::arch::{
-    admit_next_launch, block_idx, fma, follow_earlier_launch, kernel, lane_id, load_global, rsqrt, sync_threads,
-    thread_idx,
+    block_idx, fma, follow_earlier_launch, kernel, lane_id, load_global, rsqrt, sync_threads, thread_idx,
 };
 use crate::tile::{Array, WARPGROUP, lanes_sum};
 use crate::{Block, Tensor};
@@ -88,7 +87,6 @@ impl ReduceParams {
 }
 
 fn reduce(_: &(), p: &ReduceParams, shared: &Shared) {
-    admit_next_launch();
     let row = [block_idx() / p.tokens.max(1), block_idx() % p.tokens.max(1)];
     follow_earlier_launch();
     if thread_idx() < WARPGROUP { normalize(p, shared, row) } else { rotate(p, row) }

@@ -15,7 +15,7 @@ use crate::arch::{
 pub const GEMM_STEP: u32 = 64;
 
 /// So many steps of all blocks fit in L2.
-const PREFETCHED_STEPS: u32 = 6;
+const PREFETCHED_STEPS: u32 = 4;
 
 /// Warpgroups that multiply, each 64 rows of a tile.
 const GEMM_TEAMS: usize = 2;

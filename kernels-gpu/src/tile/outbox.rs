@@ -9,8 +9,8 @@ use crate::arch::{Half, fence_async_proxy, lane_id, sync_warp, tma_store_commit,
 /// Rows in the panels of a map that an [`Outbox`] stores to.
 pub const OUTBOX_ROWS: u32 = 16;
 
-/// A warp's way through shared memory.
-pub type Staging<T> = Tile<T, 16, 64>;
+/// A warp's way through shared memory. One panel fills while the other leaves.
+pub type Staging<T> = [Tile<T, 16, 64>; 2];
 
 /// A warp's 16 rows of a result with `WIDTH` columns. `store` starts the copy of one panel to its origin.
 pub struct Outbox<'a, T, const WIDTH: usize, F> {
@@ -20,16 +20,25 @@ pub struct Outbox<'a, T, const WIDTH: usize, F> {
     result: Frag<T, WIDTH>,
     origin: Origin,
     sent: u32,
+    turn: u32,
 }
 
-impl<'a, T: Half, const WIDTH: usize, F: Fn(&Staging<T>, Origin)> Outbox<'a, T, WIDTH, F> {
+impl<'a, T: Half, const WIDTH: usize, F: Fn(&Tile<T, 16, 64>, Origin)> Outbox<'a, T, WIDTH, F> {
     const PANELS: u32 = WIDTH as u32 / 64;
 
     /// An empty one.
     pub fn new<const WARPS: usize>(staging: &'a [Staging<T>; WARPS], team: Warpgroup, store: F) -> Self {
         let (warp, result) = (4 * team.index + team.warp, Acc::zero().narrow());
         let staging = &staging[warp as usize % WARPS];
-        Self { staging, store, first_row: OUTBOX_ROWS * warp, result, origin: Origin::default(), sent: Self::PANELS }
+        Self {
+            staging,
+            store,
+            first_row: OUTBOX_ROWS * warp,
+            result,
+            origin: Origin::default(),
+            sent: Self::PANELS,
+            turn: 0,
+        }
     }
 
     /// Takes the warp's rows of the tile at `origin`.
@@ -44,25 +53,26 @@ impl<'a, T: Half, const WIDTH: usize, F: Fn(&Staging<T>, Origin)> Outbox<'a, T, 
         if self.sent == Self::PANELS {
             return;
         }
-        self.wait();
+        let staging = &self.staging[self.turn as usize % 2];
+        self.wait::<1>();
         for panel in 0..WIDTH / 64 {
             if panel as u32 == self.sent {
-                self.staging.write(0, 0, &self.result.part::<64>(panel));
+                staging.write(0, 0, &self.result.part::<64>(panel));
             }
         }
         fence_async_proxy();
         sync_warp();
         if lane_id() == 0 {
-            (self.store)(self.staging, Origin { column: self.origin.column + 64 * self.sent, ..self.origin });
+            (self.store)(staging, Origin { column: self.origin.column + 64 * self.sent, ..self.origin });
             tma_store_commit();
         }
-        self.sent += 1;
+        (self.sent, self.turn) = (self.sent + 1, self.turn ^ 1);
     }
 
     /// Sends what is left, and waits for the stores, which must not outlive the block's shared memory.
     pub fn finish(mut self) {
         self.send_all();
-        self.wait();
+        self.wait::<0>();
     }
 
     fn send_all(&mut self) {
@@ -71,9 +81,9 @@ impl<'a, T: Half, const WIDTH: usize, F: Fn(&Staging<T>, Origin)> Outbox<'a, T, 
         }
     }
 
-    fn wait(&self) {
+    fn wait<const LATER: usize>(&self) {
         if lane_id() == 0 {
-            tma_store_wait();
+            tma_store_wait::<LATER>();
         }
         sync_warp();
     }

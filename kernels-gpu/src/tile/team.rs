@@ -102,7 +102,7 @@ impl Warpgroup {
     /// Waits for the staged stores, which must not outlive the block's shared memory.
     pub fn finish_stores(self) {
         if self.is_leader() {
-            tma_store_wait();
+            tma_store_wait::<0>();
         }
     }
 }
