@@ -9,10 +9,12 @@ import sys
 
 import torch
 
-from . import attention, latency, linear, mla, models, triangle
+from . import attention, latency, linear, mla, models, small, triangle
 from .harness import Harness
 
-SUITES = {module.__name__.rpartition(".")[2]: module for module in (linear, triangle, attention, mla, models, latency)}
+SUITES = {
+    module.__name__.rpartition(".")[2]: module for module in (linear, triangle, attention, mla, small, models, latency)
+}
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; the default is all")

@@ -123,6 +123,8 @@ fn a_failure_is_typed_and_the_next_call_works(mock: &Mock, gpu: &Device) {
 fn launches_overlap_only_on_hopper_with_a_driver_that_captures_them(mock: &Mock, old: &[Device; 2]) {
     mock.variable("VERSION").store(12030, Relaxed);
     let new = Device::cuda(3).unwrap();
+    // The mock refuses a kernel for sm_90 that never waits.
+    new.preload().unwrap();
     for (gpu, overlaps) in [(&old[0], false), (&old[1], false), (&new, true), (&new.clone().general_only(), true)] {
         assert_eq!(mock.count("EARLY_LAUNCHES", || _ = run(mock, gpu).unwrap()) > 0, overlaps);
     }

@@ -140,7 +140,7 @@ driver! {
             return INVALID_CONTEXT;
         }
         let waits = ptx.lines().any(|line| line.trim() == "griddepcontrol.wait;");
-        let runs = if ptx.contains(".target sm_90") { GPUS[context - 1][0] == 9 } else { !waits };
+        let runs = if ptx.contains(".target sm_90") { GPUS[context - 1][0] == 9 && waits } else { !waits };
         answer(module, Box::into_raw(Box::new(Function { context, shared_bytes: 48 << 10, waits })))
             | demand(runs, NO_BINARY_FOR_GPU)
     }

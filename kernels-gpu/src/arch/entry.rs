@@ -49,7 +49,7 @@ pub(crate) use kernel;
 /// On Hopper every launch may start that early, so this comes before any access to memory that others may change. Only
 /// sm_90 has the instructions: `build-ptx` makes comments of them in the general tier, and the host revives them.
 pub fn follow_earlier_launch() {
-    gpu_or_sim!(ptx!("griddepcontrol.wait;", "griddepcontrol.launch_dependents;"), ())
+    gpu_or_sim!(ptx!("griddepcontrol.wait;", "griddepcontrol.launch_dependents;"), {})
 }
 
 /// Runs one thread of a kernel, and leaves the marker from which `build-ptx` writes its launch bounds.
