@@ -1,5 +1,6 @@
 """Small exact calls, where latency is everything: each op's slowest shape with one size changed by a quarter."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -29,12 +30,13 @@ def mla_call(b: int, s: int, m: int, r: int, h: int, d: int) -> Call:
 
 
 def run(harness: Harness) -> None:
-    for make, shape in [
+    ops: list[tuple[Callable[..., Call], tuple[int, ...]]] = [
         (linear_call, (2, 128, 4, 24)),
         (triangle_call, (2, 32, 64, 32)),
         (attention_call, (2, 72, 4, 32)),
         (mla_call, (4, 96, 256, 48, 4, 32)),
-    ]:
+    ]
+    for make, shape in ops:
         # The largest and the smallest size, and their odd neighbours.
         shapes = {
             (*shape[:axis], size + sign * max(0, size // 4 - odd), *shape[axis + 1 :])

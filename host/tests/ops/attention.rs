@@ -239,7 +239,8 @@ fn huge_logits_pick_one_key(device: &Device) {
     }
 }
 
-/// A Hopper prefill guesses its weights from the earlier keys. These leap past f16 for some rows, and past f32 for others.
+/// A Hopper prefill guesses its weights from the earlier keys. These leap past f16 for some rows, and past f32 for
+/// others.
 fn late_keys_outweigh_the_first(device: &Device) {
     let (setup, mut random) = (Setup { needs_hopper: true, ..Setup::plain(DType::F16) }, Random::new(0));
     let q = Data::from_fn(DType::I8, &[1, 128, 1, 16], |index| (index / 16) as f64 - 8.0);

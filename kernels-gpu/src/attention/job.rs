@@ -96,7 +96,8 @@ impl Job {
     }
 }
 
-/// Where the `visible` keys of a thread's two rows start and where they end, in a register tile whose first key is `first`.
+/// Where the `visible` keys of a thread's two rows start and where they end, in a register tile whose first key is
+/// `first`.
 pub fn limits(visible: &[Range<u32>; 2], first: u32) -> [[Limit; 2]; 2] {
     let from_first = |key: u32| Place::limit(key as i32 - first as i32);
     [[0, 1].map(|half| from_first(visible[half].start)), [0, 1].map(|half| from_first(visible[half].end))]

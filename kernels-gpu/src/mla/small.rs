@@ -76,7 +76,8 @@ impl Patch {
         )
     }
 
-    /// The group's product with 64 channels of `x`, of which `used` are not 0. Lane i gets column i / 2, for two tokens from 2 · (i % 2) on.
+    /// The group's product with 64 channels of `x`, of which `used` are not 0. Lane i gets column i / 2, for two tokens
+    /// from 2 · (i % 2) on.
     fn apply<const N: usize>(&self, x: &Array<f32, N>, first: u32, used: u32) -> [f32; 2] {
         let add = |sums: [f32; 16], row: usize| {
             let x = x.get_many::<TOKENS>((first + lane_id() % 8 + 8 * row as u32) * SMALL_TOKENS);
