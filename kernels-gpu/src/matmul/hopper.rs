@@ -31,31 +31,33 @@ pub struct HopperParams {
     pub shares_b: bool,
 }
 
+const STAGES: usize = 4;
+
 macro_rules! variants {
-    ($($name:ident = $type:ty, $width:literal, $stages:literal, $a_transposed:literal, $b_transposed:literal;)*) => {
+    ($($name:ident = $type:ty, $width:literal, $a_transposed:literal, $b_transposed:literal;)*) => {
         kernel! {$(
             /// The number is a tile's columns. `AT` and `BT` name the operand that is stored transposed.
             $name: <HopperMaps, HopperParams> =
-                hopper matmul::<$type, $width, { $width / 64 }, $stages, $a_transposed, $b_transposed>;
+                hopper matmul::<$type, $width, { $width / 64 }, $a_transposed, $b_transposed>;
         )*}
     };
 }
 
 variants! {
-    MATMUL_HOPPER_BF16_256 = Bf16, 256, 4, false, false;
-    MATMUL_HOPPER_BF16_AT_192 = Bf16, 192, 4, true, false;
-    MATMUL_HOPPER_BF16_AT_256 = Bf16, 256, 4, true, false;
-    MATMUL_HOPPER_BF16_BT_192 = Bf16, 192, 4, false, true;
-    MATMUL_HOPPER_BF16_BT_256 = Bf16, 256, 4, false, true;
-    MATMUL_HOPPER_F16_256 = F16, 256, 4, false, false;
-    MATMUL_HOPPER_F16_AT_192 = F16, 192, 4, true, false;
-    MATMUL_HOPPER_F16_AT_256 = F16, 256, 4, true, false;
-    MATMUL_HOPPER_F16_BT_192 = F16, 192, 4, false, true;
-    MATMUL_HOPPER_F16_BT_256 = F16, 256, 4, false, true;
+    MATMUL_HOPPER_BF16_256 = Bf16, 256, false, false;
+    MATMUL_HOPPER_BF16_AT_192 = Bf16, 192, true, false;
+    MATMUL_HOPPER_BF16_AT_256 = Bf16, 256, true, false;
+    MATMUL_HOPPER_BF16_BT_192 = Bf16, 192, false, true;
+    MATMUL_HOPPER_BF16_BT_256 = Bf16, 256, false, true;
+    MATMUL_HOPPER_F16_256 = F16, 256, false, false;
+    MATMUL_HOPPER_F16_AT_192 = F16, 192, true, false;
+    MATMUL_HOPPER_F16_AT_256 = F16, 256, true, false;
+    MATMUL_HOPPER_F16_BT_192 = F16, 192, false, true;
+    MATMUL_HOPPER_F16_BT_256 = F16, 256, false, true;
 }
 
 /// A tile is `WIDTH` columns, or `SQUARES` squares, wide.
-fn matmul<T: Half, const WIDTH: usize, const SQUARES: usize, const STAGES: usize, const AT: bool, const BT: bool>(
+fn matmul<T: Half, const WIDTH: usize, const SQUARES: usize, const AT: bool, const BT: bool>(
     maps: &HopperMaps,
     p: &HopperParams,
     shared: &GemmShared<T, SQUARES, STAGES, AT, BT>,

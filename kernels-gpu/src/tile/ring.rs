@@ -139,13 +139,13 @@ impl<'a, S> Slot<'a, S> {
     }
 
     /// Lets the stage go by unread.
-    pub fn skip(&self) {
+    pub fn skip(self) {
         self.loaded();
         self.release();
     }
 
     /// Says that this warp has finished reading the stage.
-    pub fn release(&self) {
+    pub fn release(self) {
         self.handovers.free.arrive_warp();
     }
 }

@@ -59,9 +59,12 @@ pub fn consume<
             // The first weights are guessed under the product, and the rest once their place is free.
             let (guesses, mut early) = (weigher.is_plain(first), Acc::<KEYS>::zero());
             let is_early = |at: Place| !PER_TOKEN && at.slot() < EARLY_COLUMNS;
-            if !PER_TOKEN {
+            let holds_scales = if PER_TOKEN {
+                Some(slot)
+            } else {
                 slot.release();
-            }
+                None
+            };
             if guesses && !PER_TOKEN {
                 early = weigher.guess::<_, _, false>(&scores, keys);
             }
@@ -78,7 +81,7 @@ pub fn consume<
                 let (next, shrink) = weigher.weigh::<_, _, PER_TOKEN>(scores, first, keys);
                 (weights, out) = (next.narrow(), out.map(|x, at| x * shrink[at.half()]).settled());
             }
-            if PER_TOKEN {
+            if let Some(slot) = holds_scales {
                 slot.release();
             }
             if tile.is_multiple_of(stretch) {

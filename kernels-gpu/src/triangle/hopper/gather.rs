@@ -8,8 +8,8 @@ use super::weights::Weights;
 use super::{HOPPER_MAX_HIDDEN, HopperMaps, HopperParams, Position, gated, take_registers};
 use crate::Block;
 use crate::arch::{
-    Bf16, F16, Half, fma, follow_earlier_launch, kernel, lane_id, load_global, recip, rsqrt, shrink_registers,
-    store_global, sync_threads,
+    Bf16, F16, Half, fma, follow_earlier_launch, lane_id, load_global, recip, rsqrt, shrink_registers, store_global,
+    sync_threads,
 };
 use crate::tile::{Acc, Array, Barrier, Columns, Place, Tile, WARPGROUP, Warpgroup, init_barriers, lanes_sum};
 use crate::triangle::Params;
@@ -20,16 +20,8 @@ pub const fn gather_channel(row: usize, per_chunk: usize) -> usize {
     (slot / per_chunk * 4 + lane) * per_chunk + slot % per_chunk
 }
 
-macro_rules! variants {
-    ($($name:ident = $pair:ty, $teams:literal, $stages:literal;)*) => {
-        kernel! {$(
-            /// The pair's type, and C. From f32, the planes are in bf16.
-            $name: <HopperMaps, HopperParams> = hopper gather::<$pair, $teams, $stages>;
-        )*}
-    };
-}
-
 variants! {
+    gather:
     TRIANGLE_GATHER_HOPPER_BF16_64 = Narrow<Bf16, 64>, 2, 5;
     TRIANGLE_GATHER_HOPPER_F16_64 = Narrow<F16, 64>, 2, 5;
     TRIANGLE_GATHER_HOPPER_F32_64 = Narrow<f32, 64>, 2, 5;

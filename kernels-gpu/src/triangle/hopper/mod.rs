@@ -6,6 +6,16 @@
 //! In f16, a, b and m are scaled by powers of two to stay in range: by the weights' size, the mask's and √N. The last
 //! norm undoes all three, given an epsilon that is scaled to match.
 
+/// Declares the variants of one kernel, each with its pair, its teams and the stages of its weights.
+macro_rules! variants {
+    ($function:ident: $($name:ident = $pair:ty, $teams:literal, $stages:literal;)*) => {
+        crate::arch::kernel! {$(
+            /// The pair's type, and C. From f32, the planes are in bf16.
+            $name: <HopperMaps, HopperParams> = hopper $function::<$pair, $teams, $stages>;
+        )*}
+    };
+}
+
 mod gather;
 mod mask;
 mod pair;

@@ -4,22 +4,14 @@ use super::pair::{Narrow, Operand, Pair, Wide};
 use super::weights::Weights;
 use super::{HOPPER_MAX_HIDDEN, HopperMaps, HopperParams, Position, gated, take_registers};
 use crate::Block;
-use crate::arch::{Bf16, F16, follow_earlier_launch, kernel, shrink_registers, sync_threads};
+use crate::arch::{Bf16, F16, follow_earlier_launch, shrink_registers, sync_threads};
 use crate::tile::{Acc, Array, Columns, Frag, Place, Tile, WARPGROUP, Warpgroup, init_barriers};
 
 /// Rows in a slice of this kernel's weights.
 pub const PROJECT_ROWS: usize = 128;
 
-macro_rules! variants {
-    ($($name:ident = $pair:ty, $teams:literal, $stages:literal;)*) => {
-        kernel! {$(
-            /// The pair's type, and C. From f32, the planes are in bf16.
-            $name: <HopperMaps, HopperParams> = hopper project::<$pair, $teams, $stages>;
-        )*}
-    };
-}
-
 variants! {
+    project:
     TRIANGLE_PROJECT_HOPPER_BF16_64 = Narrow<Bf16, 64>, 3, 8;
     TRIANGLE_PROJECT_HOPPER_F16_64 = Narrow<F16, 64>, 3, 8;
     TRIANGLE_PROJECT_HOPPER_F32_64 = Narrow<f32, 64>, 3, 8;
