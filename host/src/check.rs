@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use smallvec::SmallVec;
+
 use crate::device::Memory;
 use crate::{DType, Error, Result, View};
 
@@ -53,7 +55,7 @@ impl Argument<'_> {
     }
 
     pub fn shaped(self, layout: &str, wanted: &[usize]) -> Result<Self> {
-        if self.view.shape == wanted { Ok(self) } else { Err(self.misshapen(&format!("{layout} = {wanted:?}"))) }
+        if self.view.shape() == wanted { Ok(self) } else { Err(self.misshapen(&format!("{layout} = {wanted:?}"))) }
     }
 
     pub fn misshapen(self, wanted: &str) -> Error {
@@ -94,7 +96,7 @@ impl Argument<'_> {
     /// Checks that it holds the scales of `codes`: one a head, or one a token and head.
     pub fn scales_of(self, codes: &[usize]) -> Result<Self> {
         let (per_head, per_token) = (&codes[2..3], &codes[..3]);
-        if self.of_type(FLOATS)?.view.shape != per_head && self.view.shape != per_token {
+        if self.of_type(FLOATS)?.view.shape() != per_head && self.view.shape() != per_token {
             return Err(self.misshapen(&format!("{per_head:?}, per head, or {per_token:?}, per token and head")));
         }
         Ok(self)
@@ -123,7 +125,8 @@ impl Argument<'_> {
         if self.view.is_empty() {
             return Ok(());
         }
-        let mut axes: Vec<_> = self.view.strides.iter().zip(&self.view.shape).filter(|(_, size)| **size > 1).collect();
+        let mut axes: SmallVec<[_; 6]> =
+            self.view.strides.iter().zip(&self.view.shape).filter(|(_, size)| **size > 1).collect();
         axes.sort();
         if axes
             .iter()

@@ -213,7 +213,7 @@ impl<'c, C: Checked> Call<'c, C> {
             return Err(Error::shape("workspace", format!("has {} bytes, but the call needs {needed}", view.span())));
         }
         if view.memory != self.device.memory()
-            || view.strides != [1]
+            || view.strides[..] != [1]
             || view.address == 0
             || !view.has_rows_aligned_to(16)
         {

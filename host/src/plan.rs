@@ -7,6 +7,7 @@ use ferrokern_kernels::attention::{FILL, FillParams};
 use ferrokern_kernels::{Arguments, Kernel, Maps, TensorMap};
 
 use crate::device::Backend;
+use crate::view::Dimensions;
 use crate::{DType, Device, Error, Precision, Result, View};
 
 /// The most blocks in a grid.
@@ -143,7 +144,7 @@ impl Planner {
 
     /// The same, with each row padded to a multiple of `pitch` elements.
     pub fn padded_scratch(&mut self, dtype: DType, shape: &[usize], pitch: usize) -> Result<View<'static>> {
-        let (last, mut padded) = (shape.len() - 1, shape.to_vec());
+        let (last, mut padded) = (shape.len() - 1, Dimensions::from_slice(shape));
         padded[last] = shape[last].next_multiple_of(pitch);
         Ok(self.scratch(dtype, &padded)?.narrow(last, 0..shape[last]))
     }

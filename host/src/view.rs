@@ -4,8 +4,13 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use smallvec::{SmallVec, smallvec};
+
 use crate::device::Memory;
 use crate::{DType, Device, Error, Result};
+
+/// One number for each dimension. A plan makes dozens of views, which must not cost an allocation each.
+pub(crate) type Dimensions = SmallVec<[usize; 6]>;
 
 /// A tensor that an op reads: an address, a type, a shape, and strides in elements.
 #[derive(Clone, Debug)]
@@ -13,8 +18,10 @@ pub struct View<'a> {
     pub(crate) memory: Memory,
     pub(crate) address: u64,
     pub(crate) dtype: DType,
-    pub(crate) shape: Vec<usize>,
-    pub(crate) strides: Vec<usize>,
+    pub(crate) shape: Dimensions,
+    pub(crate) strides: Dimensions,
+    /// Whether only the caller's word says whose memory it is.
+    pub(crate) is_foreign: bool,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -39,7 +46,7 @@ impl<'a> View<'a> {
         shape: &[usize],
         strides: &[usize],
     ) -> Result<Self> {
-        Self::new(device.memory(), address, dtype, shape, strides)
+        Ok(Self { is_foreign: true, ..Self::new(device.memory(), address, dtype, shape, strides)? })
     }
 
     /// A contiguous tensor in host memory, in little-endian bytes.
@@ -66,11 +73,19 @@ impl<'a> View<'a> {
         if !fits(count) || !fits(reach) {
             return Err(Error::shape("shape", format!("{shape:?} with strides {strides:?} is larger than any memory")));
         }
-        Ok(Self { memory, address, dtype, shape: shape.into(), strides: strides.into(), borrow: PhantomData })
+        Ok(Self {
+            memory,
+            address,
+            dtype,
+            shape: SmallVec::from_slice(shape),
+            strides: SmallVec::from_slice(strides),
+            is_foreign: false,
+            borrow: PhantomData,
+        })
     }
 
     pub(crate) fn contiguous(memory: Memory, address: u64, dtype: DType, shape: &[usize]) -> Result<Self> {
-        let mut strides = vec![1usize; shape.len()];
+        let mut strides: Dimensions = smallvec![1; shape.len()];
         for axis in (1..shape.len()).rev() {
             strides[axis - 1] = strides[axis].saturating_mul(shape[axis].max(1));
         }
@@ -156,6 +171,13 @@ impl<'a> View<'a> {
         part
     }
 
+    /// The view with its last dimension rounded up to a multiple of `pitch`, for which its rows must have room.
+    pub(crate) fn with_padding(&self, pitch: usize) -> Self {
+        let (mut padded, last) = (self.clone(), self.shape.len() - 1);
+        padded.shape[last] = self.shape[last].next_multiple_of(pitch);
+        padded
+    }
+
     /// The part at `index` of the first dimension, without that dimension.
     pub(crate) fn at(&self, index: usize) -> Self {
         let mut part = self.narrow(0, index..index + 1);
@@ -177,7 +199,8 @@ impl<'a> View<'a> {
     /// The view with `axis` as two dimensions, the outer of `count`, which divides it.
     pub(crate) fn divided(&self, axis: usize, count: usize) -> Self {
         let (mut divided, inner) = (self.clone(), self.shape[axis] / count);
-        divided.shape.splice(axis..=axis, [count, inner]);
+        divided.shape[axis] = inner;
+        divided.shape.insert(axis, count);
         divided.strides.insert(axis, inner * self.strides[axis]);
         divided
     }
@@ -199,10 +222,10 @@ impl<'a> View<'a> {
             }
             size *= self.shape[axis];
         }
-        let mut merged = self.clone();
-        merged.shape.splice(axes.clone(), [size]);
-        merged.strides.splice(axes, [stride]);
-        Some(merged)
+        let replace = |values: &[usize], merged: usize| {
+            values[..axes.start].iter().chain([&merged]).chain(&values[axes.end..]).copied().collect()
+        };
+        Some(Self { shape: replace(&self.shape, size), strides: replace(&self.strides, stride), ..*self })
     }
 
     /// The view as kernels take it. Leading dimensions that it lacks are broadcast.
@@ -233,7 +256,8 @@ impl<'a> ViewMut<'a> {
         shape: &[usize],
         strides: &[usize],
     ) -> Result<Self> {
-        View::new(device.memory(), address, dtype, shape, strides).map(Self::new)
+        // SAFETY: the caller promises more than a reader needs.
+        unsafe { View::from_raw(device, address, dtype, shape, strides) }.map(Self::new)
     }
 
     pub(crate) fn new(view: View<'a>) -> Self {

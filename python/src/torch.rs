@@ -8,10 +8,12 @@ use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyTypeError, PyValueError}
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::IntoPyDict;
+use pyo3::types::{IntoPyDict, PyTuple};
+use smallvec::SmallVec;
 
 pub type Tensor<'py> = Bound<'py, PyAny>;
 pub type Outputs<'py> = PyResult<Vec<Tensor<'py>>>;
+type Dimensions = SmallVec<[usize; 6]>;
 
 const TYPES: [(DType, &str); 11] = [
     (DType::F32, "float32"),
@@ -90,19 +92,22 @@ struct Described {
     device: Device,
     address: u64,
     dtype: DType,
-    shape: Vec<usize>,
-    strides: Vec<usize>,
+    shape: Dimensions,
+    strides: Dimensions,
 }
 
 impl Described {
     fn of(name: &str, tensor: &Tensor) -> PyResult<Self> {
         let py = tensor.py();
+        let numbers = |tuple: Bound<PyAny>| -> PyResult<_> {
+            tuple.cast::<PyTuple>()?.iter_borrowed().map(|number| number.extract::<usize>()).collect()
+        };
         Ok(Self {
             device: device_of(name, tensor)?,
             address: tensor.call_method0(intern!(py, "data_ptr"))?.extract()?,
             dtype: dtype(name, &tensor.getattr(intern!(py, "dtype"))?)?,
-            shape: tensor.getattr(intern!(py, "shape"))?.extract()?,
-            strides: tensor.call_method0(intern!(py, "stride"))?.extract()?,
+            shape: numbers(tensor.getattr(intern!(py, "shape"))?)?,
+            strides: numbers(tensor.call_method0(intern!(py, "stride"))?)?,
         })
     }
 
@@ -138,7 +143,8 @@ impl<'py> Torch<'py> {
     pub fn view<'t>(&'t self, name: &str, tensor: &'t Tensor<'py>) -> PyResult<View<'t>> {
         let mut described = Described::of(name, tensor)?;
         if described.strides.last().is_some_and(|&stride| stride != 1) {
-            let copy = tensor.call_method0(intern!(tensor.py(), "contiguous"))?;
+            // The imaginary part of a conjugate is such a view, and only has a flag for its sign.
+            let copy = tensor.call_method0("resolve_neg")?.call_method0("contiguous")?;
             described = Described::of(name, &copy)?;
             self.copies.borrow_mut().push(copy);
         }
@@ -162,14 +168,20 @@ impl<'py> Torch<'py> {
         unsafe { ViewMut::from_raw(&device, address, dtype, &shape, &strides) }.map_err(raise)
     }
 
-    fn empty(&self, dtype: DType, shape: &[usize]) -> PyResult<Tensor<'py>> {
+    /// A new tensor, and its view.
+    ///
+    /// # Safety
+    /// The tensor must outlive the view.
+    unsafe fn empty(&self, dtype: DType, shape: &[usize]) -> PyResult<(Tensor<'py>, ViewMut<'_>)> {
         let py = self.model.py();
         let theirs = types(py)?.iter().find(|(ours, _)| *ours == dtype).map(|(_, theirs)| theirs);
-        self.model.call_method(
-            intern!(py, "new_empty"),
-            (shape,),
-            Some(&[(intern!(py, "dtype"), theirs)].into_py_dict(py)?),
-        )
+        let options = [(intern!(py, "dtype"), theirs)].into_py_dict(py)?;
+        // PyTorch reads sizes much faster as arguments than as a list.
+        let tensor = self.model.call_method(intern!(py, "new_empty"), PyTuple::new(py, shape)?, Some(&options))?;
+        let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        let strides: Dimensions = (1..=shape.len()).map(|axis| shape[axis..].iter().product()).collect();
+        // SAFETY: a new tensor is contiguous, and nothing else knows of it. The caller keeps it alive.
+        Ok((tensor, unsafe { ViewMut::from_raw(&self.device, address, dtype, shape, &strides) }.map_err(raise)?))
     }
 
     fn stream(&self) -> PyResult<usize> {
@@ -186,19 +198,18 @@ impl<'py> Torch<'py> {
     /// Starts `op` on the current stream, with outputs and a workspace from PyTorch's allocator.
     pub fn run(&self, op: &impl Op) -> Outputs<'py> {
         let specs = op.outputs().map_err(raise)?;
-        let outputs: Vec<_> = specs.iter().map(|spec| self.empty(spec.dtype, &spec.shape)).collect::<PyResult<_>>()?;
-        let views: Vec<_> = outputs.iter().map(|output| self.view_mut("out", output)).collect::<PyResult<_>>()?;
-        let bytes = op.plan(&self.device, &views).map_err(raise)?.workspace_bytes();
-        let workspace = (bytes > 0).then(|| self.empty(DType::U8, &[bytes])).transpose()?;
-        let workspace_view = match &workspace {
-            Some(workspace) => self.view_mut("workspace", workspace)?,
+        // SAFETY: here and for the workspace, the views are last used by the launch, which the tensors outlive.
+        let made = specs.iter().map(|spec| unsafe { self.empty(spec.dtype, &spec.shape) });
+        let (outputs, views): (Vec<_>, Vec<_>) = made.collect::<PyResult<_>>()?;
+        let (_workspace, workspace_view) = match op.plan(&self.device, &views).map_err(raise)?.workspace_bytes() {
             // SAFETY: it has no elements.
-            None => unsafe { ViewMut::from_raw(&self.device, 0, DType::U8, &[0], &[1]) }.map_err(raise)?,
+            0 => (None, unsafe { ViewMut::from_raw(&self.device, 0, DType::U8, &[0], &[1]) }.map_err(raise)?),
+            // SAFETY: see above.
+            bytes => unsafe { self.empty(DType::U8, &[bytes]) }.map(|(tensor, view)| (Some(tensor), view))?,
         };
         let stream = std::ptr::without_provenance_mut(self.stream()?);
         // SAFETY: the stream is PyTorch's current one, in whose order it reuses memory that was freed.
         unsafe { op.launch(&self.device, &views, &workspace_view, stream) }.map_err(raise)?;
-        drop(views);
         Ok(outputs)
     }
 }

@@ -35,7 +35,7 @@ pub fn gather(folder: &Path) -> Result<()> {
         }
     }
 
-    cmd!(shell, "maturin build --release --out {folder}").run().context("building the wheel (pip install maturin)")?;
+    cmd!(shell, "maturin build --out {folder}").run().context("building the wheel (pip install maturin)")?;
     for source in ["python/tests", "python/examples", "benches/peers"] {
         let target = shell.create_dir(folder.join(source))?;
         for file in shell.read_dir(source)?.iter().filter(|file| file.is_file()) {

@@ -25,7 +25,7 @@ impl Drop for Allocation {
 impl Gpu {
     /// Asks the driver whose memory a tensor lies in. A kernel's fault on it would end the whole context.
     pub fn check_holds(&self, &Argument { name, view }: &Argument) -> Result<()> {
-        if view.is_empty() {
+        if view.is_empty() || !view.is_foreign {
             return Ok(());
         }
         let mut asked =
