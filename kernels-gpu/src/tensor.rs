@@ -21,7 +21,8 @@ impl<const RANK: usize> Tensor<RANK> {
     /// An optional tensor that was left out.
     pub const ABSENT: Self = Self { address: 0, strides: [0; RANK], dtype: DType::F32 };
 
-    pub(crate) fn is_given(&self) -> bool {
+    /// Whether it is not [`Self::ABSENT`].
+    pub fn is_given(&self) -> bool {
         self.address != 0
     }
 

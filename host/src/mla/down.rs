@@ -1,35 +1,90 @@
-//! Plans the first product as parts in f32, and the launch that makes the latent from them.
+//! Plans the latent: in one launch if whole rows fill the GPU, and else as parts in f32 and a launch that adds them.
 
 use ferrokern_kernels::mla::*;
 use ferrokern_kernels::{GEMM_ROWS, GEMM_STEP, Sizes, Tensor};
 
 use super::in_one_row;
-use crate::matmul::{Matmul, operand_map};
+use crate::check::named;
+use crate::matmul::{Matmul, operand_map, result_map};
 use crate::plan::Planner;
 use crate::{DType, Result, View};
 
 const MAX_PARTS: u32 = 16;
 
-/// Plans `hidden · weight`, and returns the parameters that store it in `latent` as it is.
-pub fn product(
-    hidden: &View,
-    weight: &View,
-    latent: &View,
-    hopper: bool,
-    planner: &mut Planner,
-) -> Result<ReduceParams> {
+// Plans are chosen by a count of clocks, with these bytes in each.
+const BYTES_INTO_A_BLOCK: f64 = 48.0;
+const BYTES_THROUGH_MEMORY: f64 = 2500.0;
+const CLOCKS_AROUND_A_TILE: f64 = 2000.0;
+
+/// A latent that is the product as it is.
+pub fn plain(out: &View) -> Latent {
+    Latent {
+        out: out.param(),
+        bias: Tensor::ABSENT,
+        norm: Tensor::ABSENT,
+        cos: Tensor::ABSENT,
+        sin: Tensor::ABSENT,
+        tokens: out.shape[1] as u32,
+        rank: out.shape[2] as u32,
+        pairs: 0,
+        keeps_pairs: false,
+        scale: 1.0,
+        eps: 0.0,
+    }
+}
+
+/// Plans `out`, which `latent` describes, from `hidden · weight`.
+pub fn plan([hidden, weight, out]: [&View; 3], latent: Latent, hopper: bool, planner: &mut Planner) -> Result<()> {
+    if hopper && let Some((maps, params)) = whole_rows([hidden, weight, out], latent, planner) {
+        let kernel = if hidden.dtype == DType::F16 { &MLA_COMPRESS_HOPPER_F16 } else { &MLA_COMPRESS_HOPPER_BF16 };
+        return planner.launch_persistent(kernel, [params.sizes.tiles([GEMM_ROWS, 1]), 1], maps, params);
+    }
+    let parts = parts(hidden, weight, hopper, planner)?;
+    let is_aligned = out.narrow(2, 0..latent.rank as usize).has_rows_made_of(4 * out.dtype.size() as u64);
+    let params = ReduceParams { parts: parts.param(), count: parts.shape[1] as u32, latent, is_aligned };
+    let kernel = if params.count <= 4 { &MLA_REDUCE_2 } else { &MLA_REDUCE_16 };
+    planner.launch(kernel, &out.shape[..2], (), params)
+}
+
+fn sizes_of(hidden: &View, columns: usize) -> Sizes {
+    let [batch, rows, depth] = [0, 1, 2].map(|axis| hidden.shape[axis] as u32);
+    Sizes { batch, sides: 1, rows, columns: columns as u32, depth }
+}
+
+/// The arguments of the kernel that needs no parts, if it takes the call and is the faster way.
+fn whole_rows(
+    [hidden, weight, out]: [&View; 3],
+    latent: Latent,
+    planner: &Planner,
+) -> Option<(CompressMaps, CompressParams)> {
+    let (normed, passes) = (0..latent.rank as usize, latent.rank.div_ceil(COMPRESS_PASS));
+    let [hidden, out] = in_one_row([hidden, &out.narrow(2, normed.clone())]);
+    let fits = passes <= 2 && 2 * latent.pairs <= COMPRESS_ROTATED && named("latent", &out).check_mappable().is_ok();
+    if !fits || !latent.norm.is_given() {
+        return None;
+    }
+    let (sizes, step_lines) = (sizes_of(&hidden, 1), passes * (GEMM_ROWS + COMPRESS_PASS) + COMPRESS_ROTATED);
+    let clocks = tile_clocks(sizes.tiles([GEMM_ROWS, 1]), sizes.depth.div_ceil(GEMM_STEP), step_lines, planner);
+    (clocks < hopper_cut(sizes_of(&hidden, weight.shape[1]), planner).clocks).then(|| {
+        let [hidden, normed_weight, weight] =
+            [&hidden, &weight.narrow(1, normed), weight].map(|view| operand_map(view, false));
+        (CompressMaps { hidden, normed_weight, weight, out: result_map(&out) }, CompressParams { sizes, latent })
+    })
+}
+
+/// Plans `hidden · weight` in f32, as `[B, parts, S, columns]`.
+fn parts(hidden: &View, weight: &View, hopper: bool, planner: &mut Planner) -> Result<View<'static>> {
     let [batch, tokens, columns] = [hidden.shape[0], hidden.shape[1], weight.shape[1]];
     let [row] = in_one_row([hidden]);
-    let [rows, depth] = [row.shape[1] as u32, row.shape[2] as u32];
-    let mut sizes = Sizes { batch: row.shape[0] as u32, sides: 1, rows, columns: columns as u32, depth };
-    let width;
-    (width, sizes.sides) = if hopper { hopper_cut(sizes, planner) } else { (0, general_parts(sizes, planner)) };
+    let mut sizes = sizes_of(&row, columns);
+    let cut = hopper.then(|| hopper_cut(sizes, planner));
+    sizes.sides = cut.as_ref().map_or_else(|| general_parts(sizes, planner), |cut| cut.parts);
 
     let count = sizes.sides as usize;
     let scratch = planner.padded_scratch(DType::F32, &[count, batch * tokens, columns], 4)?;
     let in_rows = |batch| scratch.divided(1, batch).permuted(&[1, 0, 2, 3]);
     let parts = in_rows(row.shape[0]);
-    if hopper {
+    if let Some(Cut { width, .. }) = cut {
         let kernel = match (hidden.dtype, width) {
             (DType::F16, 64) => &MLA_DOWN_HOPPER_F16_64,
             (DType::F16, _) => &MLA_DOWN_HOPPER_F16_192,
@@ -45,45 +100,33 @@ pub fn product(
         let (a, b) = (row.at(0).divided(1, count).permuted(&[1, 0, 2]), weight.divided(0, count));
         Matmul { a, b: [b.clone(), b], c: scratch.with_axis(1), scale: 1.0 }.general(planner)?;
     }
-    Ok(ReduceParams {
-        parts: in_rows(batch).param(),
-        latent: latent.param(),
-        bias: Tensor::ABSENT,
-        norm: Tensor::ABSENT,
-        cos: Tensor::ABSENT,
-        sin: Tensor::ABSENT,
-        count: sizes.sides,
-        tokens: tokens as u32,
-        rank: columns as u32,
-        pairs: 0,
-        from: Pairing::default(),
-        to: Pairing::default(),
-        scale: 1.0,
-        eps: 0.0,
-        is_aligned: false,
-    })
+    Ok(in_rows(batch))
 }
 
-pub fn reduce(mut params: ReduceParams, latent: &View, planner: &mut Planner) -> Result<()> {
-    params.is_aligned = latent.narrow(2, 0..params.rank as usize).has_rows_made_of(4 * latent.dtype.size() as u64);
-    planner.launch(&MLA_REDUCE, &latent.shape[..2], (), params)
+/// The clocks that `tiles` take, each of `steps` that load so many lines of the operands.
+fn tile_clocks(tiles: usize, steps: u32, lines: u32, planner: &Planner) -> f64 {
+    let bytes = f64::from(steps) * f64::from(2 * GEMM_STEP * lines);
+    tiles.div_ceil(planner.multiprocessors()) as f64 * (bytes / BYTES_INTO_A_BLOCK + CLOCKS_AROUND_A_TILE)
 }
 
-/// The width of a tile and the number of parts that take the fewest clocks, by a count of bytes.
-fn hopper_cut(sizes: Sizes, planner: &Planner) -> (u32, u32) {
-    const BYTES_INTO_A_BLOCK: f64 = 48.0;
-    const BYTES_THROUGH_MEMORY: f64 = 2500.0;
-    const CLOCKS_AROUND_A_TILE: f64 = 2000.0;
+struct Cut {
+    /// Of a tile.
+    width: u32,
+    parts: u32,
+    /// With those of adding the parts.
+    clocks: f64,
+}
+
+fn hopper_cut(sizes: Sizes, planner: &Planner) -> Cut {
     let steps = sizes.depth.div_ceil(GEMM_STEP);
-    let clocks = |&(width, parts): &(u32, u32)| {
-        let rounds = Sizes { sides: parts, ..sizes }.tiles([GEMM_ROWS, width]).div_ceil(planner.multiprocessors());
-        let tile_bytes = f64::from(steps.div_ceil(parts)) * f64::from(2 * GEMM_STEP * (GEMM_ROWS + width));
+    let cut = |width: u32, parts: u32| {
+        let tiles = Sizes { sides: parts, ..sizes }.tiles([GEMM_ROWS, width]);
         let part_bytes = 8.0 * sizes.tiles([1, 1]) as f64 * f64::from(parts);
-        (rounds as f64 * (tile_bytes / BYTES_INTO_A_BLOCK + CLOCKS_AROUND_A_TILE) + part_bytes / BYTES_THROUGH_MEMORY)
-            as u64
+        let product = tile_clocks(tiles, steps.div_ceil(parts), GEMM_ROWS + width, planner);
+        Cut { width, parts, clocks: product + part_bytes / BYTES_THROUGH_MEMORY + CLOCKS_AROUND_A_TILE }
     };
-    let cuts = (1..=steps.min(MAX_PARTS)).flat_map(|parts| [(64, parts), (192, parts)]);
-    cuts.min_by_key(clocks).expect("the depth is at least 1")
+    let cuts = (1..=steps.min(MAX_PARTS)).flat_map(|parts| [cut(64, parts), cut(192, parts)]);
+    cuts.min_by_key(|cut| cut.clocks as u64).expect("the depth is at least 1")
 }
 
 /// The general product takes parts as its batch, so they must be equal, and the tokens in one row.

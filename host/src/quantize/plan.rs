@@ -41,7 +41,9 @@ pub fn quantize(conversion: Conversion, planner: &mut Planner) -> Result<()> {
         let groups = (planner.resident_blocks(&HEAD_SCALES) * per_block as usize).max(sizes[2]);
         planner.launch_several(&HEAD_SCALES, &[groups.min(count_tiles(sizes)? as usize)], per_block, params)?;
     }
-    planner.launch_several(&QUANTIZE, sizes, groups_per_block(&QUANTIZE, &params), params)
+    let is_short = params.first.is_aligned && params.first.channels <= QUANTIZE_CHUNK << params.lane_bits;
+    let kernel = if is_short { &QUANTIZE_SHORT } else { &QUANTIZE };
+    planner.launch_several(kernel, sizes, groups_per_block(kernel, &params), params)
 }
 
 pub fn append(conversions: [Conversion; 2], slots: &View, planner: &mut Planner) -> Result<()> {

@@ -80,8 +80,10 @@ pub fn plan(
         let tiles = [params.tiles(), kernel.threads as usize / 128 - 1];
         planner.launch_persistent(kernel, tiles, HopperMaps { pair, planes, weights }, params)
     };
-    launch(planner, project, &operands, packed.project_weights.view(), PROJECT_ROWS as u32)?;
+    // Stores fill the rows' padding too, as a part of a sector would have to be read first.
+    let padded = |view: &View<'static>| view.with_padding(planes.1);
+    launch(planner, project, &padded(&operands), packed.project_weights.view(), PROJECT_ROWS as u32)?;
     let transposed = if layer.incoming { Transposed::A } else { Transposed::B };
-    Matmul { scale: product_scale as f32, ..product }.hopper(planner, transposed)?;
+    Matmul { scale: product_scale as f32, c: padded(&product.c), ..product }.hopper(planner, transposed)?;
     launch(planner, gather, &mixed, packed.gather_weights.view(), HOPPER_TILE)
 }

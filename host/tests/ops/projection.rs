@@ -6,7 +6,7 @@ use crate::lab::Setup;
 use crate::placed::Placed;
 use crate::strategies::*;
 
-crate::tests![any_shape, on_hopper, deepseek_sizes, fp8_weights_are_multiplied_out];
+crate::tests![any_shape, on_hopper, in_whole_rows, deepseek_sizes, fp8_weights_are_multiplied_out];
 
 /// B, S, M, R, P, the heads, Dn and Dv.
 type Sizes = [usize; 8];
@@ -86,6 +86,16 @@ fn on_hopper(device: &Device) {
     let rotated = length(10).prop_map(|eights| 8 * eights);
     let sizes = (size(2), size(150), eights(400), eights(256), rotated, size(3), eights(136), eights(136));
     for_all(device, 20, (hopper_setup(&[DType::BF16, DType::F16]), sizes.prop_map_into()), holds);
+}
+
+/// Enough tokens and channels for a block to take the norm and the rotation with its product.
+fn in_whole_rows(device: &Device) {
+    let rank = prop_oneof![eights(64).prop_map(|more| 192 + more), eights(128).prop_map(|more| 384 + more)];
+    let rows = prop_oneof![(Just(1), 200..=256usize), (Just(2), 90..=128usize), (Just(2), 230..=256usize)];
+    let sizes = (rows, eights(200), rank, length(8))
+        .prop_map(|((batch, tokens), model_dim, rank, eights)| [batch, tokens, model_dim, rank, 8 * eights, 1, 8, 8]);
+    let setup = hopper_setup(&[DType::BF16, DType::F16]).prop_map(|setup| Setup { multiprocessors: 2, ..setup });
+    for_all(device, 14, (setup, sizes), holds);
 }
 
 fn deepseek_sizes(device: &Device) {

@@ -60,19 +60,27 @@ impl Job {
         [self.queries.row, self.queries.start + self.first_query + row, self.head]
     }
 
-    /// Starts reading the number of a key's page, if the keys are paged and it is `wanted`. Of an i64, the low half
-    /// holds every valid number.
+    /// Starts reading the number of a key's page, if the keys are paged and it is `wanted`.
     pub fn page_of(&self, p: &Params, key: u32, wanted: bool) -> u32 {
-        let entry = || p.block_table.at([self.sequence, key / p.page_size.max(1)]);
-        if p.block_table.is_given() { load_global(entry(), wanted) } else { 0 }
+        if p.block_table.is_given() { self.page(p, key / p.page_size.max(1), wanted) } else { 0 }
     }
 
-    /// The index of a key in k, v and their scales. A bad page number gives some other page.
+    /// The same for an `entry` of the sequence's table. Of an i64, the low half holds every valid number.
+    pub fn page(&self, p: &Params, entry: u32, wanted: bool) -> u32 {
+        load_global(p.block_table.at([self.sequence, entry]), wanted)
+    }
+
+    /// The index of a key in k, v and their scales.
     pub fn key_at(&self, p: &Params, key: u32, page: u32) -> [u32; 3] {
         match p.block_table.is_given() {
-            true => [page.min(p.pages.saturating_sub(1)), key % p.page_size.max(1), self.kv_head],
+            true => self.paged_at(p, page, key % p.page_size.max(1)),
             false => [self.keys.row, self.keys.start + key, self.kv_head],
         }
+    }
+
+    /// That of a page's `row`. A bad page number gives some other page.
+    pub fn paged_at(&self, p: &Params, page: u32, row: u32) -> [u32; 3] {
+        [page.min(p.pages.saturating_sub(1)), row, self.kv_head]
     }
 
     /// The keys that the tile's query `row` sees. Both ends rise with the row.

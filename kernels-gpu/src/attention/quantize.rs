@@ -59,17 +59,20 @@ pub struct QuantizeParams {
 kernel! {
     /// A group for each token and head.
     QUANTIZE: <(), QuantizeParams> = general quantize;
-    /// The same for keys and values, into the rows that the slots name.
+    /// The same for aligned rows of at most one chunk a lane, which need fewer registers.
+    QUANTIZE_SHORT: <(), QuantizeParams> = general quantize_short;
+    /// Quantizes keys and values, into the rows that the slots name.
     APPEND: <(), QuantizeParams> = general append;
     /// Raises each head's scale to what its tokens need. There are at least H groups.
     HEAD_SCALES: <(), QuantizeParams> = general raise_scales;
 }
 
-struct Shared;
+/// The more blocks share a multiprocessor, the more loads are in flight.
+struct Shared<const BLOCKS: u32>;
 
-impl Block for Shared {
+impl<const BLOCKS: u32> Block for Shared<BLOCKS> {
     const THREADS: u32 = THREADS;
-    const PER_MULTIPROCESSOR: u32 = 4;
+    const PER_MULTIPROCESSOR: u32 = BLOCKS;
 }
 
 impl QuantizeParams {
@@ -156,20 +159,24 @@ impl Quantized {
         }
     }
 
+    /// The scale of `row` of the codes: read, or else made from each lane's `largest` magnitude, and stored.
+    fn scale_of(&self, p: &QuantizeParams, row: [u32; 3], exists: bool, largest: impl FnOnce() -> f32) -> f32 {
+        if !self.stores_scale {
+            return self.scale.float(row, exists);
+        }
+        let scale = self.scale.rounded(scale_for(p.largest_in_group(largest())));
+        self.scale.store::<1>(|_| (self.scale.at(row), scale, exists && p.channels().0 == 0));
+        scale
+    }
+
     /// Quantizes row `from` of x into row `to` of the codes. Rows of up to 512 channels are read once.
     fn convert(&self, p: &QuantizeParams, from: [u32; 3], to: [u32; 3], exists: bool) {
         let (mut channel, step) = p.channels();
         let mut chunk = self.read(from, channel, exists);
-        let scale = if self.stores_scale {
+        let scale = self.scale_of(p, to, exists, || {
             let rest = (channel + step..self.channels).step_by(step as usize);
-            let largest = rest
-                .fold(chunk.largest, |largest, channel| max_or_nan(largest, self.read(from, channel, exists).largest));
-            let scale = self.scale.rounded(scale_for(p.largest_in_group(largest)));
-            self.scale.store::<1>(|_| (self.scale.at(to), scale, exists && channel == 0));
-            scale
-        } else {
-            self.scale.float(to, exists)
-        };
+            rest.fold(chunk.largest, |largest, channel| max_or_nan(largest, self.read(from, channel, exists).largest))
+        });
         while exists && channel < self.channels {
             self.write(to, channel, chunk.codes(scale));
             channel += step;
@@ -180,12 +187,22 @@ impl Quantized {
     }
 }
 
-fn quantize(_: &(), p: &QuantizeParams, _: &Shared) {
+fn quantize_short(_: &(), p: &QuantizeParams, _: &Shared<6>) {
+    let (row, (channel, _), exists) = (p.index(p.group()), p.channels(), p.group() < p.rows());
+    let tensor = Quantized { is_aligned: true, ..p.first };
+    let chunk = tensor.read(row, channel, exists);
+    let scale = tensor.scale_of(p, row, exists, || chunk.largest);
+    if exists && channel < tensor.channels {
+        tensor.write(row, channel, chunk.codes(scale));
+    }
+}
+
+fn quantize(_: &(), p: &QuantizeParams, _: &Shared<4>) {
     let row = p.index(p.group());
     p.first.convert(p, row, row, p.group() < p.rows());
 }
 
-fn append(_: &(), p: &QuantizeParams, _: &Shared) {
+fn append(_: &(), p: &QuantizeParams, _: &Shared<4>) {
     let from @ [batch, token, head] = p.index(p.group());
     let slot = if p.group() < p.rows() { p.slots.index([batch, token]) } else { -1 };
     let to = [slot as u32 / p.cache[1].max(1), slot as u32 % p.cache[1].max(1), head];
@@ -194,7 +211,7 @@ fn append(_: &(), p: &QuantizeParams, _: &Shared) {
     p.second.convert(p, from, to, exists);
 }
 
-fn raise_scales(_: &(), p: &QuantizeParams, _: &Shared) {
+fn raise_scales(_: &(), p: &QuantizeParams, _: &Shared<4>) {
     let (heads, (first, step)) = (p.sizes[2].max(1), p.channels());
     // A whole number of tokens a round keeps each group on one head.
     let groups = (grid_dim() * (THREADS >> p.lane_bits) / heads * heads).max(1);

@@ -4,21 +4,26 @@
 //! |---|---|---|
 //! | `small` | general | both products of a small call |
 //! | `fused` | Hopper | both products, with a latent of up to 256 channels held in registers |
-//! | `down` | Hopper | the first product, in parts along its depth |
+//! | `compress` | Hopper | the first product of many tokens, with the bias, the norm and the rotation |
+//! | `down` | Hopper | the first product of fewer, in parts along its depth |
 //! | `reduce` | general | adds those parts, and applies the bias, the norm and the rotation |
 //! | `up` | Hopper | the second product, stored into the heads of k and v |
 //! | `broadcast` | both | copies the rotated channels into every head of k |
 
 mod broadcast;
+mod compress;
 mod down;
 mod fused;
+mod latent;
 mod reduce;
 mod small;
 mod up;
 
 pub use broadcast::*;
+pub use compress::*;
 pub use down::*;
 pub use fused::*;
+pub use latent::*;
 pub use reduce::*;
 pub use small::*;
 pub use up::*;

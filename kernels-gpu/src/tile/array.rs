@@ -2,9 +2,10 @@
 
 use core::cell::UnsafeCell;
 use core::mem::MaybeUninit;
+use core::ops::Range;
 
 use crate::Tensor;
-use crate::arch::{Word, load_shared, shared_address, store_shared, thread_idx};
+use crate::arch::{Word, load_shared, shared_address, store_shared};
 
 /// `N` values in shared memory. Only the simulator checks indices.
 #[repr(C, align(16))]
@@ -38,10 +39,10 @@ impl<T: Word, const N: usize> Array<T, N> {
 }
 
 impl<const N: usize> Array<f32, N> {
-    /// Copies in a `vector` of `len` floats, with the block's first `threads` threads.
-    pub fn fill(&self, vector: &Tensor<1>, len: u32, threads: u32) {
-        for index in (thread_idx()..len).step_by(threads as usize) {
-            self.set(index, vector.float([index], true));
+    /// Copies in this part of a `vector`, and zeros after it. The caller is `thread` of the `threads` that do so.
+    pub fn fill(&self, vector: &Tensor<1>, part: Range<u32>, [thread, threads]: [u32; 2]) {
+        for index in (thread..N as u32).step_by(threads as usize) {
+            self.set(index, vector.float([part.start + index], part.start + index < part.end));
         }
     }
 }

@@ -84,9 +84,10 @@ impl<L: Fn(u32) -> u64, F: Fn(u32, f32) -> f32, const R: usize> Feed<L, F, R> {
     }
 
     fn stage(&self, fetched: &Fetched<8>, staged: &Staged) {
+        let values = fetched.all();
         for index in 0..Self::COUNT {
             let (line, depth, _) = self.elements[index];
-            staged.set(depth * pitch(R) + line, (self.operand.transform)(line, fetched.get(index)));
+            staged.set(depth * pitch(R) + line, (self.operand.transform)(line, values[index]));
         }
     }
 }
@@ -118,17 +119,20 @@ fn read<const R: usize>(staged: &Staged, first: u32) -> [f32; R] {
     from_fn(|i| runs[i / 4][i % 4])
 }
 
-/// This thread's sums of `a · b`. `R` is 2, 4 or 8.
+/// This thread's sums of `a · b`. `R` is 2, 4 or 8. `prepare` runs under the first loads, and every transform sees
+/// what any thread wrote in it.
 pub fn product<const R: usize>(
     staging: &Staging,
     a: Operand<impl Fn(u32) -> u64, impl Fn(u32, f32) -> f32>,
     b: Operand<impl Fn(u32) -> u64, impl Fn(u32, f32) -> f32>,
     depth: u32,
+    prepare: impl FnOnce(),
 ) -> [[f32; R]; R] {
     let (a, b, [staged_a, staged_b]) = (Feed::<_, _, R>::new(a), Feed::<_, _, R>::new(b), &staging.0);
     let (row, column) = corner::<R>();
     let mut sums = [[0.0; R]; R];
     let mut fetched = (a.fetch(0, depth), b.fetch(0, depth));
+    prepare();
     for step in 1..depth.div_ceil(step_depth(R)) + 1 {
         sync_threads(THREADS);
         a.stage(&fetched.0, staged_a);

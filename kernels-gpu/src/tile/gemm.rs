@@ -85,22 +85,32 @@ impl<T: Half, const N: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool
     /// Loads these `steps` of one tile's operands.
     pub fn produce<const STAGES: usize>(
         slots: &mut Slots<Self, STAGES>,
-        (a, row, batch): Source,
-        (b, column, b_batch): Source,
+        a: Source,
+        (b, column, batch): Source,
         steps: Range<u32>,
     ) {
         for step in steps {
-            let (slot, at) = (slots.advance(), step * GEMM_STEP);
-            let stage = slot.free();
-            let barrier = slot.loading().expect(size_of::<Self>());
-            for (square, tile) in stage.a.iter().enumerate() {
-                let row = row + 64 * square as u32;
-                tile.load(a, if A_TRANSPOSED { [row, at, batch, 0] } else { [at, row, batch, 0] }, barrier);
-            }
-            for (square, tile) in stage.b.iter().enumerate() {
-                let column = column + 64 * square as u32;
-                tile.load(b, if B_TRANSPOSED { [at, column, b_batch, 0] } else { [column, at, b_batch, 0] }, barrier);
-            }
+            Self::produce_step::<N, _>(slots, a, |square| (b, column + 64 * square, batch), step);
+        }
+    }
+
+    /// Loads one step, with only the first `SQUARES` of `b`, each from a source of its own.
+    pub fn produce_step<'a, const SQUARES: usize, const STAGES: usize>(
+        slots: &mut Slots<Self, STAGES>,
+        (a, row, batch): Source,
+        b: impl Fn(u32) -> Source<'a>,
+        step: u32,
+    ) {
+        let (slot, at) = (slots.advance(), step * GEMM_STEP);
+        let stage = slot.free();
+        let barrier = slot.loading().expect(size_of_val(&stage.a) + size_of_val(&stage.b[..SQUARES]));
+        for (square, tile) in (0..).zip(&stage.a) {
+            let row = row + 64 * square;
+            tile.load(a, if A_TRANSPOSED { [row, at, batch, 0] } else { [at, row, batch, 0] }, barrier);
+        }
+        for (square, tile) in (0..).zip(&stage.b[..SQUARES]) {
+            let (b, column, batch) = b(square);
+            tile.load(b, if B_TRANSPOSED { [at, column, batch, 0] } else { [column, at, batch, 0] }, barrier);
         }
     }
 
@@ -115,20 +125,39 @@ impl<T: Half, const N: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool
         Matrix::at(shared_address(&self.a) + team.index * size_of_val(&self.a[0]) as u32, 64 * PANEL_ROW_BYTES)
     }
 
-    fn right<const WIDTH: usize>(&self) -> Matrix<T, 64, WIDTH, B_TRANSPOSED> {
-        const { assert!(WIDTH == 64 * N) };
-        Matrix::at(shared_address(&self.b), 64 * PANEL_ROW_BYTES)
+    fn right<const FIRST: usize, const WIDTH: usize>(&self) -> Matrix<T, 64, WIDTH, B_TRANSPOSED> {
+        const { assert!(FIRST + WIDTH <= 64 * N) };
+        Matrix::at(shared_address(&self.b[FIRST / 64]), 64 * PANEL_ROW_BYTES)
     }
 
-    /// The team's 64 rows of one tile's product, which has `WIDTH` = 64 · `N` columns. `steps` is not 0, and
-    /// `meanwhile` runs once under each.
+    /// The team's 64 rows of one tile's product, in its first `WIDTH` columns. `steps` is not 0, and `meanwhile` runs
+    /// once under each.
     pub fn consume<const WIDTH: usize, const STAGES: usize>(
         slots: &mut Slots<Self, STAGES>,
         team: Warpgroup,
         steps: u32,
         meanwhile: impl FnMut(),
     ) -> Acc<WIDTH> {
-        accumulate(slots, steps, |stage, _| (stage.left(team), stage.right()), meanwhile)
+        accumulate(slots, steps, |stage, _| (stage.left(team), stage.right::<0, _>()), meanwhile)
+    }
+
+    /// The same with 64 more columns, for a tile that is wider than one instruction.
+    pub fn consume_wide<const WIDTH: usize, const STAGES: usize>(
+        slots: &mut Slots<Self, STAGES>,
+        team: Warpgroup,
+        steps: u32,
+    ) -> (Acc<WIDTH>, Acc<64>) {
+        let a = |stage: &Self| stage.left(team);
+        let sums = fold_stages(
+            slots,
+            steps,
+            |stage| (multiply(a(stage), stage.right::<0, _>()), multiply(a(stage), stage.right::<WIDTH, _>())),
+            |sums, stage, _| {
+                (sums.0.add(a(stage), stage.right::<0, _>()), sums.1.add(a(stage), stage.right::<WIDTH, _>()))
+            },
+            |sums| sums.1.wait_for_operands::<0>(),
+        );
+        (sums.0.wait(), sums.1.wait())
     }
 }
 
@@ -174,19 +203,38 @@ fn accumulate<
     operands: impl Fn(&S, u32) -> (L, Matrix<T, DEPTH, WIDTH, BT>),
     mut meanwhile: impl FnMut(),
 ) -> Acc<WIDTH> {
-    let mut previous = slots.advance();
-    let (a, b) = operands(previous.loaded(), 0);
-    let mut sums: InFlight<WIDTH> = multiply(a, b);
-    meanwhile();
+    let start = |stage: &S| {
+        let (a, b) = operands(stage, 0);
+        multiply(a, b)
+    };
+    let add = |sums: InFlight<WIDTH>, stage: &S, step| {
+        let (a, b) = operands(stage, step);
+        sums.add(a, b)
+    };
+    let wait = |sums: &InFlight<WIDTH>| {
+        meanwhile();
+        sums.wait_for_operands::<0>();
+    };
+    fold_stages(slots, steps, start, add, wait).wait()
+}
+
+/// Releases each stage as soon as `wait` has seen it read. The other team keeps the tensor cores busy over that wait.
+fn fold_stages<S, Sums, const STAGES: usize>(
+    slots: &mut Slots<S, STAGES>,
+    steps: u32,
+    start: impl FnOnce(&S) -> Sums,
+    add: impl Fn(Sums, &S, u32) -> Sums,
+    mut wait: impl FnMut(&Sums),
+) -> Sums {
+    let slot = slots.advance();
+    let mut sums = start(slot.loaded());
+    wait(&sums);
+    slot.release();
     for step in 1..steps {
         let slot = slots.advance();
-        let (a, b) = operands(slot.loaded(), step);
-        sums = sums.add(a, b);
-        sums.wait_for_operands::<1>();
-        core::mem::replace(&mut previous, slot).release();
-        meanwhile();
+        sums = add(sums, slot.loaded(), step);
+        wait(&sums);
+        slot.release();
     }
-    let sums = sums.wait();
-    previous.release();
     sums
 }

@@ -19,4 +19,4 @@ pub use product::{InFlight, LeftOperand, Matrix, multiply};
 pub use registers::{Acc, Columns, Frag, Limit, Place};
 pub use ring::{Barrier, Ring, Slot, Stages, init_barriers};
 pub use shared::Tile;
-pub use team::{WARPGROUP, Warpgroup, lanes_max, lanes_sum, prefix_sum, scatter_sums, strided_sum};
+pub use team::{WARPGROUP, Warpgroup, lanes_max, lanes_reduce, lanes_sum, prefix_sum, scatter_sums, strided_sum};

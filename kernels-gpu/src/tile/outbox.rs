@@ -75,7 +75,8 @@ impl<'a, T: Half, const WIDTH: usize, F: Fn(&Tile<T, 16, 64>, Origin)> Outbox<'a
         self.wait::<0>();
     }
 
-    fn send_all(&mut self) {
+    /// Sends every panel that is left.
+    pub fn send_all(&mut self) {
         while self.sent != Self::PANELS {
             self.send_next();
         }

@@ -144,6 +144,19 @@ impl<const N: usize> Acc<N> {
         folded
     }
 
+    /// Combines each element with its column's entry of `vector[first..]`. Unlike [`Columns`], it holds few at a time.
+    pub fn map_with<const LEN: usize>(
+        &self,
+        vector: &Array<f32, LEN>,
+        first: u32,
+        change: impl Fn(f32, f32, Place) -> f32,
+    ) -> Self {
+        Self::from_groups(|group| {
+            let entries: [f32; 2] = vector.get_many(first + Place(4 * group).column());
+            from_fn(|i| change(self.0[4 * group + i], entries[i % 2], Place(4 * group + i)))
+        })
+    }
+
     /// The maxima of the thread's two rows, and of `floor`.
     pub fn row_maxima(&self, floor: [f32; 2]) -> [f32; 2] {
         // Two chains a row keep the pipeline full.

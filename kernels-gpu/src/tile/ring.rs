@@ -40,6 +40,12 @@ impl Barrier {
         }
     }
 
+    /// Arrives once for each of the warp's lanes. That is slower, but compute-sanitizer's racecheck can follow it.
+    pub fn arrive_lanes(&self) {
+        sync_warp();
+        mbarrier_arrive(shared_address(self));
+    }
+
     /// Waits until the barrier has completed phase number `round`, counted from 0.
     pub fn wait(&self, round: u32) {
         mbarrier_wait(shared_address(self), round % 2);

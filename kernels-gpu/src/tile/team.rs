@@ -8,18 +8,19 @@ use crate::arch::{
 /// Threads in a warpgroup.
 pub const WARPGROUP: u32 = 128;
 
-fn reduce<const LANES: u32>(value: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
-    (0..LANES.ilog2()).fold(value, |value, level| combine(value, warp_shuffle_xor(value, 1 << level)))
+/// Combines the values of each aligned group of 2^`levels` lanes, in every one of them.
+pub fn lanes_reduce(value: f32, levels: u32, combine: impl Fn(f32, f32) -> f32) -> f32 {
+    (0..levels).fold(value, |value, level| combine(value, warp_shuffle_xor(value, 1 << level)))
 }
 
 /// The sum over each aligned group of `LANES` lanes, in every one of them.
 pub fn lanes_sum<const LANES: u32>(value: f32) -> f32 {
-    reduce::<LANES>(value, |a, b| a + b)
+    lanes_reduce(value, LANES.ilog2(), |a, b| a + b)
 }
 
 /// The maximum over each aligned group of `LANES` lanes, in every one of them.
 pub fn lanes_max<const LANES: u32>(value: f32) -> f32 {
-    reduce::<LANES>(value, f32::max)
+    lanes_reduce(value, LANES.ilog2(), f32::max)
 }
 
 /// The sum over each group of eight lanes that are `stride` apart, in every one of them. `stride` is 1, 2 or 4.

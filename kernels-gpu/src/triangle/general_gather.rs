@@ -1,9 +1,11 @@
 //! The planes of m to the output, in f32. A block takes one tile of positions by channels.
 
+use core::array::from_fn;
+
 use super::norm::Moments;
 use super::{Layer, Params, sigmoid};
 use crate::Block;
-use crate::arch::{block_idx, kernel};
+use crate::arch::{block_idx, follow_earlier_launch, kernel};
 use crate::tile::fma::{self, Staging};
 
 kernel! {
@@ -23,6 +25,7 @@ struct Shared {
 impl Block for Shared {
     const THREADS: u32 = fma::THREADS;
     const PER_MULTIPROCESSOR: u32 = 2;
+    const STARTS_EARLY: bool = true;
 }
 
 fn gather<const R: usize>(_: &(), p: &Params, shared: &Shared) {
@@ -37,27 +40,32 @@ fn gather<const R: usize>(_: &(), p: &Params, shared: &Shared) {
         fma::plain(weight.along(1), p.channels - first_channel, move |line| weight.at([first_channel + line, 0]))
     };
 
+    let (line, column) = fma::corner::<R>();
+    let channel = |j: usize| first_channel + column + j as u32;
+    let biases = |Layer { bias, .. }: Layer| bias.fetch::<R>(|j| (bias.at([channel(j)]), channel(j) < p.channels));
+
+    // The pair was complete before the update's first launch began, so the gates need not wait for m.
     let pair_line = |line| p.pair.at(pair_at(line, 0));
-    let x =
+    let (x, measure) =
         shared.pair_moments.operand::<R>((p.pair.along(3), p.channels), lines, pair_line, (p.normalized_gate, p.eps));
-    let gates = fma::product::<R>(&shared.staging, x, weights(p.out_gate), p.channels);
+    let gates = fma::product::<R>(&shared.staging, x, weights(p.out_gate), p.channels, measure);
+    let (gate_biases, biases) = (biases(p.out_gate), biases(p.out_project));
+    let gates: [[f32; R]; R] = from_fn(|i| from_fn(|j| sigmoid(gates[i][j] + gate_biases.get(j))));
+    follow_earlier_launch();
     let mixed_line = |line| {
         let [batch, i, j, _] = pair_at(line, 0);
         p.mixed.at([batch, 0, i, j])
     };
-    let m = shared.mixed_moments.operand::<R>((p.mixed.along(1), p.hidden), lines, mixed_line, (true, p.eps));
-    let projections = fma::product::<R>(&shared.staging, m, weights(p.out_project), p.hidden);
+    let (m, measure) =
+        shared.mixed_moments.operand::<R>((p.mixed.along(1), p.hidden), lines, mixed_line, (true, p.eps));
+    let projections = fma::product::<R>(&shared.staging, m, weights(p.out_project), p.hidden, measure);
 
-    let (line, column) = fma::corner::<R>();
-    let channel = |j: usize| first_channel + column + j as u32;
-    let biases = |Layer { bias, .. }: Layer| bias.fetch::<R>(|j| (bias.at([channel(j)]), channel(j) < p.channels));
-    let (gate_biases, biases) = (biases(p.out_gate), biases(p.out_project));
     for i in 0..R {
         let (line, at) = (line + i as u32, |j| pair_at(line + i as u32, channel(j)));
         let exists = |j| line < lines && channel(j) < p.channels;
         let residual = p.pair.fetch::<R>(|j| (p.pair.at(at(j)), exists(j) && p.residual));
         p.out.store::<R>(|j| {
-            let update = sigmoid(gates[i][j] + gate_biases.get(j)) * (projections[i][j] + biases.get(j));
+            let update = gates[i][j] * (projections[i][j] + biases.get(j));
             (p.out.at(at(j)), update + residual.get(j), exists(j))
         });
     }

@@ -3,7 +3,7 @@
 use super::norm::Moments;
 use super::{Params, sigmoid};
 use crate::Block;
-use crate::arch::{block_idx, kernel};
+use crate::arch::{block_idx, follow_earlier_launch, kernel};
 use crate::tile::fma::{self, Staging};
 
 kernel! {
@@ -14,36 +14,40 @@ kernel! {
 }
 
 #[repr(C)]
-struct Shared {
+struct Shared<const R: usize> {
     staging: Staging,
     moments: Moments,
 }
 
-impl Block for Shared {
+impl<const R: usize> Block for Shared<R> {
     const THREADS: u32 = fma::THREADS;
-    const PER_MULTIPROCESSOR: u32 = 2;
+    const PER_MULTIPROCESSOR: u32 = if R == 2 { 3 } else { 2 };
+    const STARTS_EARLY: bool = true;
 }
 
-fn project<const R: usize>(_: &(), p: &Params, shared: &Shared) {
+fn project<const R: usize>(_: &(), p: &Params, shared: &Shared<R>) {
     let (rows, positions) = (4 * p.hidden, p.size * p.size);
     let (batch, first_position, first_row) = fma::tile_of::<R>(block_idx(), positions, rows);
     let corner = fma::corner::<R>();
     let (row, position) = (first_row + corner.0, first_position + corner.1);
     let biases = p.project.bias.fetch::<R>(|i| (p.project.bias.at([row + i as u32]), row + (i as u32) < rows));
+    follow_earlier_launch();
     let masks = p.fetch_mask::<R>(|i| (p.position(batch, position + i as u32), position + (i as u32) < positions));
     let pair_line = |line| {
         let [batch, i, j] = p.position(batch, first_position + line);
         p.pair.at([batch, i, j, 0])
     };
-    let x = shared.moments.operand::<R>(
+    let (x, measure) = shared.moments.operand::<R>(
         (p.pair.along(3), p.channels),
         positions - first_position,
         pair_line,
         (true, p.eps),
     );
+    // Under the first loads it would spill registers.
+    measure();
     let weight = &p.project.weight;
     let weights = fma::plain(weight.along(1), rows - first_row, |line| weight.at([first_row + line, 0]));
-    let sums = fma::product::<R>(&shared.staging, weights, x, p.channels);
+    let sums = fma::product::<R>(&shared.staging, weights, x, p.channels, || {});
 
     let (biases, masks) = (biases.all(), masks());
     for column in 0..R {

@@ -1,7 +1,7 @@
 //! The general kernels' layer norms. The variance is taken about the mean, in a second pass.
 
 use crate::Tensor;
-use crate::arch::{recip, rsqrt, sync_threads, thread_idx};
+use crate::arch::{recip, rsqrt, thread_idx};
 use crate::tile::fma::{MAX_SIDE, Operand, THREADS};
 use crate::tile::{Array, lanes_sum};
 
@@ -9,40 +9,46 @@ use crate::tile::{Array, lanes_sum};
 pub struct Moments(Array<f32, { 2 * MAX_SIDE }>);
 
 impl Moments {
-    /// Measures the lines of a tile of side 16 · `R`, and returns them as an operand: normalized, if `normalized`.
+    /// The lines of a tile of side 16 · `R` as an operand, normalized if `normalized`, and what prepares it.
+    #[expect(clippy::type_complexity, reason = "an alias cannot name closures")]
     pub fn operand<const R: usize>(
         &self,
         (depth, len): (Tensor<1>, u32),
         lines: u32,
-        line: impl Fn(u32) -> u64,
+        line: impl Fn(u32) -> u64 + Copy,
         (normalized, eps): (bool, f32),
-    ) -> Operand<impl Fn(u32) -> u64, impl Fn(u32, f32) -> f32> {
-        for turn in 0..R as u32 / 2 {
-            let own = turn * (THREADS / 8) + thread_idx() / 8;
-            let moments = if normalized { measure(&depth, line(own), len, own < lines, eps) } else { [0.0, 1.0] };
-            if thread_idx().is_multiple_of(8) {
-                self.0.set_many(2 * own, moments);
+    ) -> (Operand<impl Fn(u32) -> u64, impl Fn(u32, f32) -> f32>, impl FnOnce()) {
+        let prepare = move || {
+            for turn in 0..R as u32 / 2 {
+                let own = turn * (THREADS / 8) + thread_idx() / 8;
+                let moments = if normalized { measure(&depth, line(own), len, own < lines, eps) } else { [0.0, 1.0] };
+                if thread_idx().is_multiple_of(8) {
+                    self.0.set_many(2 * own, moments);
+                }
             }
-        }
-        sync_threads(THREADS);
+        };
         let transform = |line, x: f32| {
             let [mean, factor] = self.0.get_many(2 * line);
             (x - mean) * factor
         };
-        Operand { depth, lines, line, transform }
+        (Operand { depth, lines, line, transform }, prepare)
     }
 }
 
 /// Eight lanes share the line at `start`.
 fn measure(depth: &Tensor<1>, start: u64, len: u32, exists: bool, eps: f32) -> [f32; 2] {
+    let channel = |first: u32, i: usize| first + 8 * i as u32 + thread_idx() % 8;
+    let read = |first: u32| {
+        let own = start + u64::from(channel(first, 0)) * depth.strides[0];
+        depth.fetch::<8>(|i| (own + 8 * i as u64 * depth.strides[0], exists && channel(first, i) < len)).all()
+    };
+    // Up to 64 channels, each is read once.
+    let kept = read(0);
     let mean_of = |term: &dyn Fn(f32) -> f32| {
-        let mut sum = 0.0;
-        for first in (0..len).step_by(64) {
-            let channel = |i: usize| first + 8 * i as u32 + thread_idx() % 8;
-            let fetched =
-                depth.fetch::<8>(|i| (start + u64::from(channel(i)) * depth.strides[0], exists && channel(i) < len));
-            (0..8).for_each(|i| sum += if channel(i) < len { term(fetched.get(i)) } else { 0.0 });
-        }
+        let add = |sum: f32, first: u32, values: [f32; 8]| {
+            (0..8).fold(sum, |sum, i| sum + if channel(first, i) < len { term(values[i]) } else { 0.0 })
+        };
+        let sum = (64..len).step_by(64).fold(add(0.0, 0, kept), |sum, first| add(sum, first, read(first)));
         lanes_sum::<8>(sum) * recip(len as f32)
     };
     let mean = mean_of(&|x| x);

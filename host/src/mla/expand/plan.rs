@@ -51,7 +51,7 @@ pub fn expand<'v>(call: &Call<'v>, out: &View<'v>, planner: &mut Planner) -> Res
         false => product.general(planner),
     };
     if model_dim >= DEEP && 2 * (if hopper { tiles } else { sizes.tiles([32; 2]) }) <= room {
-        down::reduce(down::product(&hidden, w_down, &latent, hopper, planner)?, &latent, planner)?;
+        down::plan([&hidden, w_down, &latent], down::plain(&latent), hopper, planner)?;
     } else {
         plan(Matmul { a: hidden, b: [w_down.clone(), w_down.clone()], c: latent.with_axis(1), scale: 1.0 }, planner)?;
     }

@@ -64,7 +64,7 @@ impl Definition for MlaCompress<'_> {
         let [batch, tokens] = self.layer.check_tokens(hidden, "[B, S, M]", model_dim)?;
         let (shape, tables) = ([batch, tokens, rotated / 2], [named("cos", &self.cos), named("sin", &self.sin)]);
         for table in tables {
-            if table.of_type(FLOATS)?.view.shape != shape && table.view.shape != shape[1..] {
+            if table.of_type(FLOATS)?.view.shape() != shape && table.view.shape() != &shape[1..] {
                 return Err(table.misshapen(&format!("[S, P/2] = {:?} or [B, S, P/2] = {shape:?}", &shape[1..])));
             }
         }

@@ -1,7 +1,7 @@
 //! Packs a layer's weights as the kernels read them: depth by columns, and padded.
 
 use ferrokern_reference::mla::Projection;
-use ndarray::{Array1, Array2, Array3, ArrayRef, Dimension, s};
+use ndarray::{Array1, Array2, Array3, ArrayRef, Axis, Dimension, s};
 
 use super::MlaOptions;
 use crate::check::FLOATS;
@@ -24,7 +24,7 @@ pub struct Packed {
 
 #[derive(Debug)]
 pub struct Matrices {
-    /// `[M, R + P]`.
+    /// `[M, R + P]`. Here and in the bias, each rotated pair is two neighbours.
     pub down: Scaled,
     /// `[R, kv_heads, columns]`.
     pub up: Scaled,
@@ -51,7 +51,11 @@ impl Packed {
     pub fn new(device: &Device, layer: &Projection, lossless: DType, options: &MlaOptions) -> Result<Self> {
         let ((width, model_dim), (heads, per_head, rank), keys) = (layer.down.dim(), layer.up.dim(), layer.key_dim);
         let mut down = Array2::zeros((model_dim, width.next_multiple_of(ROW_PADDING)));
-        down.slice_mut(s![.., ..width]).assign(&layer.down.t());
+        let (pairs, mut order) = ((width - rank) / 2, Vec::from_iter(0..width));
+        if !layer.interleaved[0] {
+            order.splice(rank.., (rank..rank + pairs).flat_map(|first| [first, first + pairs]));
+        }
+        down.slice_mut(s![.., ..width]).assign(&layer.down.select(Axis(0), &order).t());
         let [key_columns, value_columns] = [keys, per_head - keys].map(|size| size.next_multiple_of(HEAD_PADDING));
         let (mut up, by_depth) =
             (Array3::zeros((rank, heads, key_columns + value_columns)), layer.up.view().permuted_axes([2, 0, 1]));
@@ -82,7 +86,7 @@ impl Packed {
             padded.slice_mut(s![..values.len()]).assign(values);
             upload(device, DType::F32, &padded)
         };
-        Ok(Self { bias: vector(&layer.bias)?, norm: vector(&layer.norm)?, copies })
+        Ok(Self { bias: vector(&layer.bias.select(Axis(0), &order))?, norm: vector(&layer.norm)?, copies })
     }
 
     /// The copy for calls of a type that the options allow.

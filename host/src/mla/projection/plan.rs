@@ -23,25 +23,19 @@ pub fn compress(call: &Call, packed: &Packed, step: Compression, planner: &mut P
     let (Compression { hidden, cos, sin, latent }, options) = (step, &call.layer.options);
     let (weight, pairs) = (&packed.matrices(hidden.dtype).down, call.layer.sizes.rotated as u32 / 2);
     let hopper = planner.hopper(call.precision(), || fit_hopper(weight, &[("hidden", hidden)])).is_some();
-    let pairing = |is_interleaved| match is_interleaved {
-        true => Pairing { step: 2, distance: 1 },
-        false => Pairing { step: 1, distance: pairs },
-    };
-    let [from, to] = options.rope.interleaved().map(pairing);
-    let params = ReduceParams {
+    let described = Latent {
         bias: packed.bias.view().param(),
         norm: packed.norm.view().param(),
         cos: cos.param(),
         sin: sin.param(),
         rank: call.layer.sizes.rank as u32,
         pairs,
-        from,
-        to,
+        keeps_pairs: options.rope.interleaved()[1],
         scale: weight.scale,
         eps: options.eps as f32,
-        ..down::product(hidden, &weight.weight.view().narrow(1, 0..latent.shape[2]), latent, hopper, planner)?
+        ..down::plain(latent)
     };
-    down::reduce(params, latent, planner)
+    down::plan([hidden, &weight.weight.view().narrow(1, 0..latent.shape[2]), latent], described, hopper, planner)
 }
 
 pub fn expand(call: &Call, packed: &Packed, step: Expansion, planner: &mut Planner) -> Result<()> {

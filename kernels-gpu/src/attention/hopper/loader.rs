@@ -5,6 +5,7 @@ use core::array::from_fn;
 use super::{Codes, HopperMaps, HopperParams, KEYS, Queries, Work};
 use crate::Tensor;
 use crate::arch::{atomic_increment, block_idx, grid_dim, lane_id, sync_warp, warp_shuffle_idx};
+use crate::attention::Params;
 use crate::attention::job::Job;
 use crate::tile::{Slot, Stages};
 
@@ -18,7 +19,7 @@ pub fn load<'a, const Q: usize, const KW: usize, const VW: usize, const PER_TOKE
     mut queries: impl Stages<'a, Queries<Q, KW>>,
     mut codes: impl Stages<'a, Codes<KW, VW>>,
 ) {
-    let mut number = block_idx();
+    let (mut number, tile_step) = (block_idx(), Cursor::split(&p.op, KEYS as u32));
     while number < p.jobs {
         if let Some(job) = Job::find(&p.op, number, Q as u32) {
             let keys = job.visible_to_any(&p.op, Q as u32);
@@ -26,12 +27,10 @@ pub fn load<'a, const Q: usize, const KW: usize, const VW: usize, const PER_TOKE
             let first_key = keys.start & !(if p.op.block_table.is_given() { p.panel_rows - 1 } else { 0 });
             let tiles = keys.end.saturating_sub(first_key).div_ceil(KEYS as u32).max(1);
             post::<Q, KW, PER_TOKEN>(maps, p, queries.advance(), Work { job, first_key, tiles, v_scale: 0.0 });
-            let pages_of = |first: u32| own_keys(first).map(|key| job.page_of(&p.op, key, key < keys.end));
-            let mut next_pages = pages_of(first_key);
+            let mut cursors = own_keys(first_key).map(|key| Cursor::new(&p.op, &job, key, key < keys.end));
             for tile in 0..tiles {
                 let first = first_key + tile * KEYS as u32;
-                let at = from_fn(|i| job.key_at(&p.op, own_keys(first)[i], next_pages[i]));
-                next_pages = pages_of(first + KEYS as u32);
+                let at = from_fn(|i| cursors[i].advance(&p.op, &job, tile_step, own_keys(first)[i], keys.end));
                 let exists = own_keys(first).map(|key| keys.contains(&key));
                 load_tile::<KW, VW, PER_TOKEN>(maps, p, codes.advance(), at, exists);
             }
@@ -47,6 +46,35 @@ pub fn load<'a, const Q: usize, const KW: usize, const VW: usize, const PER_TOKE
         stage.posted.set_none();
     }
     (0..2).for_each(|_| slot.loading().arrive_warp());
+}
+
+/// Follows one of a lane's keys from tile to tile, through the pages. Dividing each time would hold up the loads.
+struct Cursor {
+    /// The entry of the table, and the row in that page.
+    place: [u32; 2],
+    /// It is read a tile ahead.
+    page: u32,
+}
+
+impl Cursor {
+    fn split(p: &Params, keys: u32) -> [u32; 2] {
+        [keys / p.page_size.max(1), keys % p.page_size.max(1)]
+    }
+
+    fn new(p: &Params, job: &Job, key: u32, exists: bool) -> Self {
+        Self { place: Self::split(p, key), page: job.page_of(p, key, exists) }
+    }
+
+    /// Gives the index of its `key`, and moves a tile on, which is `step`. No page is read for keys from `end` on.
+    fn advance(&mut self, p: &Params, job: &Job, step: [u32; 2], key: u32, end: u32) -> [u32; 3] {
+        if !p.block_table.is_given() {
+            return job.key_at(p, key, 0);
+        }
+        let (at, [entry, row]) = (job.paged_at(p, self.page, self.place[1]), [0, 1].map(|i| self.place[i] + step[i]));
+        self.place = if row < p.page_size { [entry, row] } else { [entry + 1, row - p.page_size] };
+        self.page = job.page(p, self.place[0], key + (KEYS as u32) < end);
+        at
+    }
 }
 
 fn post<const Q: usize, const WIDTH: usize, const PER_TOKEN: bool>(

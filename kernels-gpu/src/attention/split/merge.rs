@@ -8,6 +8,7 @@ use crate::Block;
 use crate::arch::{exp2, fma, follow_earlier_launch, kernel, lane_id, load_global, warp_shuffle_xor};
 use crate::attention::channel_at;
 use crate::attention::softmax::Softmax;
+use crate::tile::lanes_reduce;
 
 /// Pieces that a lane has in flight.
 pub const MERGE_BATCH: usize = 8;
@@ -55,7 +56,7 @@ fn merge(_: &(), split: &SplitParams, _: &Shared) {
         });
         let maxima = loaded.map(|([max, sum], _)| if sum == 0.0 { f32::MIN } else { max });
         let own = (0..MERGE_BATCH).fold(softmax.max, |max, i| max.max(maxima[i]));
-        let shrink = softmax.raise((0..levels).fold(own, |max, level| max.max(warp_shuffle_xor(max, 1 << level))));
+        let shrink = softmax.raise(lanes_reduce(own, levels, f32::max));
         out = out.map(|x| x * shrink);
         for i in 0..MERGE_BATCH {
             let weight = loaded[i].0[1] * exp2(maxima[i] - softmax.max);

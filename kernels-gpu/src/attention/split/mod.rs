@@ -103,9 +103,10 @@ impl SplitParams {
     }
 
     fn tile_of(&self, piece: u32) -> Option<u32> {
-        if self.first_pieces.is_given() {
-            return (piece < self.pieces).then(|| self.owners.index([piece]) as u32).filter(|&tile| tile < self.tiles);
-        }
-        (piece < self.pieces).then(|| piece / (self.pieces / self.tiles.max(1)).max(1))
+        let owner = || match self.first_pieces.is_given() {
+            true => self.owners.index([piece]) as u32,
+            false => piece / (self.pieces / self.tiles.max(1)).max(1),
+        };
+        (piece < self.pieces).then(owner).filter(|&tile| tile < self.tiles)
     }
 }

@@ -9,7 +9,7 @@ use super::{HOPPER_MAX_HIDDEN, HopperMaps, HopperParams, Position, gated, take_r
 use crate::Block;
 use crate::arch::{
     Bf16, F16, Half, fma, follow_earlier_launch, lane_id, load_global, recip, rsqrt, shrink_registers, store_global,
-    sync_threads,
+    sync_threads, thread_idx,
 };
 use crate::tile::{Acc, Array, Barrier, Columns, Place, Tile, WARPGROUP, Warpgroup, init_barriers, lanes_sum};
 use crate::triangle::Params;
@@ -104,8 +104,8 @@ fn gather<P: Pair, const TEAMS: usize, const STAGES: usize>(
     let mut next = position(0);
     // The pair was complete before the update's first launch began.
     pair.request(&maps.pair, next, team);
-    shared.gate_biases.fill(&p.out_gate.bias, P::CHANNELS, teams * WARPGROUP);
-    shared.biases.fill(&p.out_project.bias, P::CHANNELS, teams * WARPGROUP);
+    shared.gate_biases.fill(&p.out_gate.bias, 0..P::CHANNELS, [thread_idx(), teams * WARPGROUP]);
+    shared.biases.fill(&p.out_project.bias, 0..P::CHANNELS, [thread_idx(), teams * WARPGROUP]);
     follow_earlier_launch();
     load_mixed(0, next);
     sync_threads(teams * WARPGROUP);

@@ -4,7 +4,7 @@ use super::pair::{Narrow, Operand, Pair, Wide};
 use super::weights::Weights;
 use super::{HOPPER_MAX_HIDDEN, HopperMaps, HopperParams, Position, gated, take_registers};
 use crate::Block;
-use crate::arch::{Bf16, F16, follow_earlier_launch, shrink_registers, sync_threads};
+use crate::arch::{Bf16, F16, follow_earlier_launch, shrink_registers, sync_threads, thread_idx};
 use crate::tile::{Acc, Array, Columns, Frag, Place, Tile, WARPGROUP, Warpgroup, init_barriers};
 
 /// Rows in a slice of this kernel's weights.
@@ -72,7 +72,7 @@ fn project<P: Pair, const TEAMS: usize, const STAGES: usize>(
         masks.map(|mask| mask * factor)
     };
     let mut next = params.position(0, team.index, teams);
-    shared.biases.fill(&p.project.bias, 4 * p.hidden, teams * WARPGROUP);
+    shared.biases.fill(&p.project.bias, 0..4 * p.hidden, [thread_idx(), teams * WARPGROUP]);
     follow_earlier_launch();
     pair.request(&maps.pair, next, team);
     let fetch_masks = |at: Position| {

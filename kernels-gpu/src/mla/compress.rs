@@ -1,0 +1,179 @@
+//! The first product with its bias, norm and rotation. A block takes whole rows of the latent, 128 tokens at a time.
+//!
+//! Their sums do not fit in the registers, so it makes two passes. The first takes 256 channels and the rotated ones.
+//! The 256 then wait in 16 bits, normalized among themselves, until the second pass has the rest of the norm.
+
+use super::Latent;
+use crate::arch::{Bf16, F16, Half, fma, kernel, lane_id, pin, recip, store_global};
+use crate::tensor::Fetched;
+use crate::tile::{
+    Acc, Array, Barrier, GEMM_ROWS, GEMM_STEP, GEMM_THREADS, GemmShared, GemmStage, Origin, Outbox, Place,
+    SPARE_THREADS, gemm_roles, init_barriers, lanes_sum,
+};
+use crate::{Block, Maps, Sizes, Tensor, TensorMap};
+
+/// Channels under the norm that one pass takes.
+pub const COMPRESS_PASS: u32 = PASS as u32;
+/// The largest P.
+pub const COMPRESS_ROTATED: u32 = 64;
+
+const PASS: usize = 256;
+
+/// Tensor maps of the kernels, with their axes innermost first.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct CompressMaps {
+    /// `(M, S, B)`.
+    pub hidden: TensorMap,
+    /// `(R, M)`.
+    pub normed_weight: TensorMap,
+    /// `(R + P, M)`.
+    pub weight: TensorMap,
+    /// `(R, S, B)`.
+    pub out: TensorMap,
+}
+
+// SAFETY: it is `repr(C)`, and every field is a map.
+unsafe impl Maps for CompressMaps {}
+
+/// Parameters of the kernels.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct CompressParams {
+    /// The product's sizes, with one side and one column.
+    pub sizes: Sizes,
+    /// It has a bias and a norm, and R is a multiple of 8.
+    pub latent: Latent,
+}
+
+kernel! {
+    /// In bf16.
+    MLA_COMPRESS_HOPPER_BF16: <CompressMaps, CompressParams> = hopper compress::<Bf16>;
+    /// In f16.
+    MLA_COMPRESS_HOPPER_F16: <CompressMaps, CompressParams> = hopper compress::<F16>;
+}
+
+#[repr(C)]
+struct Shared<T> {
+    gemm: GemmShared<T, 5, 3>,
+    biases: Array<f32, { 2 * PASS }>,
+    rotated_biases: Array<f32, { COMPRESS_ROTATED as usize }>,
+    norm: Array<f32, { 2 * PASS }>,
+    /// The spare warps bring those vectors under the first pass.
+    vectors_loaded: Barrier,
+}
+
+impl<T> Block for Shared<T> {
+    const THREADS: u32 = GEMM_THREADS;
+    const STARTS_EARLY: bool = true;
+}
+
+fn compress<T: Half>(maps: &CompressMaps, p: &CompressParams, shared: &Shared<T>) {
+    let (tiles, steps) = (|| p.sizes.own_tiles([GEMM_ROWS, 1]), p.sizes.depth.div_ceil(GEMM_STEP));
+    let (latent, rank) = (&p.latent, p.latent.rank);
+    init_barriers(GEMM_THREADS, || shared.vectors_loaded.init(SPARE_THREADS));
+    gemm_roles(
+        &shared.gemm.ring,
+        || {},
+        |slots| {
+            for Origin { batch, row, .. } in tiles() {
+                let hidden = (&maps.hidden, row, batch);
+                let first =
+                    |square| if square < 4 { (&maps.normed_weight, 64 * square, 0) } else { (&maps.weight, rank, 0) };
+                (0..steps).for_each(|step| GemmStage::produce_step::<5, _>(slots, hidden, first, step));
+                if rank > COMPRESS_PASS {
+                    // Backwards, it meets what the first pass has left in L2.
+                    let second = |square| (&maps.normed_weight, COMPRESS_PASS + 64 * square, 0);
+                    (0..steps).rev().for_each(|step| GemmStage::produce_step::<4, _>(slots, hidden, second, step));
+                }
+            }
+        },
+        |thread| {
+            let spare = [thread, SPARE_THREADS];
+            shared.biases.fill(&latent.bias, 0..rank, spare);
+            shared.rotated_biases.fill(&latent.bias, rank..rank + 2 * latent.pairs, spare);
+            shared.norm.fill(&latent.norm, 0..rank, spare);
+            shared.vectors_loaded.arrive_lanes();
+        },
+        |slots, team| {
+            let biased = |x, bias, _| if T::IS_F16 { fma(x, latent.scale, bias) } else { x + bias };
+            let squares_of = |sums: &Acc<PASS>| sums.fold_rows([0.0; 2], |sum, x| fma(x, x, sum)).map(lanes_sum::<4>);
+            for origin in tiles() {
+                let rows = Place::rows().map(|own| origin.row + 64 * team.index + team.first_row() + own);
+                let rotation = Rotation::fetch(
+                    latent,
+                    rows.map(|row| {
+                        (latent.token(origin.batch, row), if row < p.sizes.rows { latent.pairs } else { 0 })
+                    }),
+                );
+                let (first, pairs) = GemmStage::consume_wide::<PASS, _>(slots, team, steps);
+                shared.vectors_loaded.wait(0);
+                rotation.store::<T>(latent, &pairs.map_with(&shared.rotated_biases, 0, biased));
+
+                let first = first.map_with(&shared.biases, 0, biased);
+                let mut squares = squares_of(&first);
+                // With an epsilon of 0, the floor keeps a half of zeros from turning into NaN.
+                let early_factors = squares.map(|sum| latent.factor(sum.max(1e-30)));
+                let first = first.map(|x, at| x * early_factors[at.half()]).narrow::<T>().settled();
+
+                let mut outbox = Outbox::new(&shared.gemm.staging, team, |panel, Origin { batch, row, column, .. }| {
+                    panel.store(&maps.out, [column, row, batch, 0]);
+                });
+                let mut post = |sums: &Acc<PASS>, column: u32, factors: [f32; 2]| {
+                    let normalized =
+                        sums.map_with(&shared.norm, column, |x, weight, at| x * factors[at.half()] * weight);
+                    outbox.post(&normalized, Origin { column, ..origin });
+                    outbox.send_all();
+                };
+                if rank > COMPRESS_PASS {
+                    let second = GemmStage::consume::<PASS, _>(slots, team, steps, || {});
+                    let second = second.map_with(&shared.biases, COMPRESS_PASS, biased);
+                    let more = squares_of(&second);
+                    squares = [0, 1].map(|half| squares[half] + more[half]);
+                    post(&second, COMPRESS_PASS, squares.map(|sum| latent.factor(sum)));
+                }
+                let rest = [0, 1].map(|half| latent.factor(squares[half]) * recip(early_factors[half]));
+                post(&first.settled().widen(), 0, rest);
+                outbox.finish();
+            }
+        },
+    );
+}
+
+/// The cosines and sines of this thread's pairs: every fourth, in each of its two rows.
+struct Rotation {
+    /// Each row's batch and token, and how many pairs it has.
+    rows: [([u32; 2], u32); 2],
+    tables: [Fetched<16>; 2],
+}
+
+impl Rotation {
+    fn fetch(latent: &Latent, rows: [([u32; 2], u32); 2]) -> Self {
+        let first = Self::first_pair();
+        let fetch = |table: &Tensor<3>| {
+            let starts = rows.map(|([batch, token], _)| table.at([batch, token, first]));
+            table.fetch_in_rows(|index| {
+                let (half, further) = (index % 2, index as u32 / 2 * 4);
+                (starts[half], further, first + further < rows[half].1)
+            })
+        };
+        Self { rows, tables: [fetch(&latent.cos), fetch(&latent.sin)] }
+    }
+
+    fn store<T: Half>(self, latent: &Latent, pairs: &Acc<64>) {
+        let starts = self.rows.map(|([batch, token], _)| latent.out.at([batch, token, 0]));
+        let (first, [cos, sin]) = (Self::first_pair(), self.tables.map(|table| table.all()));
+        pairs.for_each_pair(|values, at| {
+            let (pair, index) = (first + 2 * at.slot() as u32, at.slot() + at.half());
+            for (channel, value) in latent.rotated(pair, values, [cos[index], sin[index]]) {
+                let exists = pair < self.rows[at.half()].1;
+                store_global(starts[at.half()] + 2 * u64::from(channel), T::pack([value, 0.0]) as u16, exists);
+            }
+        });
+    }
+
+    /// Pinned, or every pair's offset would be worked out once and hold a register for all tiles.
+    fn first_pair() -> u32 {
+        pin([lane_id() % 4], 1)[0]
+    }
+}
