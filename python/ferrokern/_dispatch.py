@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
+from torch.utils._device import DeviceContext
 
 from ferrokern import _native
 
@@ -12,6 +13,9 @@ Precision = Literal["exact", "fast"]
 Op = Callable[..., Any]
 
 _library = torch.library.Library("ferrokern", "DEF")
+_kernels: dict[Op, Op] = {}
+# The dispatcher has nothing to do for arguments of exactly these types.
+_PLAIN = {Tensor, torch.nn.Parameter, torch.dtype, type(None), bool, int, float, str, list}
 
 
 def define(schema: str, kernel: Op, fake: Op) -> Op:
@@ -28,6 +32,7 @@ def define(schema: str, kernel: Op, fake: Op) -> Op:
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ferrokern::{name}", checked_fake, lib=_library)
     op: Op = getattr(torch.ops.ferrokern, name).default
+    _kernels[op] = kernel
     return op
 
 
@@ -51,14 +56,37 @@ class _NoBackward(torch.autograd.Function):
         return None, None, *[_backward(grads[0], shape).to(dtype) for shape, dtype in ctx.inputs]
 
 
+def _tracked(arguments: Sequence[Any], weights: Sequence[Tensor]) -> list[Tensor]:
+    """Those that autograd follows. It stays out of the dispatcher, where Python would slow every call."""
+    if not torch.is_grad_enabled():
+        return []
+    return [x for x in (*arguments, *weights) if isinstance(x, Tensor) and x.requires_grad]
+
+
+def _is_watched() -> bool:
+    """Whether a mode, a transform, a tracer or the profiler expects to see each op. A default device does not."""
+    modes = torch.overrides._get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or (modes and set(map(type, modes)) != {DeviceContext})
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
 def call(op: Op, *arguments: Any, weights: Sequence[Tensor] = ()) -> Any:
-    """Calls an op. Autograd stays out of the dispatcher, where Python would slow every call and not only these."""
+    """Calls an op, which takes a tensor first. A plain call skips the dispatcher, which costs more than a launch."""
+    if not torch.compiler.is_compiling() and _PLAIN.issuperset(map(type, (*arguments, *weights))) and not _is_watched():
+        try:
+            with torch._C.DisableTorchFunction():
+                if not (arguments[0].is_meta or _tracked(arguments, weights)):
+                    return _kernels[op](*arguments)
+        except (AttributeError, TypeError):
+            pass  # Nothing has run yet. The dispatcher converts the argument, or names it.
     try:
-        if torch.is_grad_enabled():
-            tracked = [x for x in (*arguments, *weights) if isinstance(x, Tensor) and x.requires_grad]
-            if tracked:
-                return _NoBackward.apply(op, arguments, *tracked)
-        return op(*arguments)
+        tracked = _tracked(arguments, weights)
+        return _NoBackward.apply(op, arguments, *tracked) if tracked else op(*arguments)
     except RuntimeError as error:
         if "Expected a value of type" not in str(error):
             raise
@@ -67,8 +95,8 @@ def call(op: Op, *arguments: Any, weights: Sequence[Tensor] = ()) -> Any:
 
 def under_autocast(precision: Precision | None, tensor: Tensor) -> Precision | None:
     """The precision that was asked for, or else `fast` where autocast is on."""
-    if precision is None and torch.is_autocast_enabled("cuda" if getattr(tensor, "is_cuda", False) else "cpu"):
-        return "fast"
+    if precision is None and torch._C._is_any_autocast_enabled():
+        return "fast" if torch.is_autocast_enabled("cuda" if getattr(tensor, "is_cuda", False) else "cpu") else None
     return precision
 
 

@@ -128,6 +128,38 @@ def test_opcheck(device, case):
         torch.library.opcheck(op, tree_map_only(torch.Tensor, torch.detach, arguments))
 
 
+class FunctionRecorder(torch.overrides.TorchFunctionMode):
+    seen = ""
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        self.seen += str(function)
+        return function(*arguments, **keywords or {})
+
+
+def test_whatever_watches_ops_sees_a_plain_call(device):
+    run, make = mla()
+    inputs = make(5)
+    with FunctionRecorder() as mode:
+        wanted = run(*inputs)
+    assert "ferrokern.mla_expand" in mode.seen
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run(*inputs)
+    assert "ferrokern::mla_expand" in {event.name for event in profile.events()}
+    assert "ferrokern::mla_expand" in str(torch.jit.trace(run, inputs).graph)
+    assert_equal(torch.func.functionalize(run)(*inputs), wanted)
+    assert run(*[x.to("meta") for x in inputs]).shape == wanted.shape
+
+
+@every_op
+def test_the_dispatcher_changes_no_result(device, case):
+    run, make = case()
+    inputs = make(5)
+    with torch.no_grad():
+        direct = run(*copies(inputs))
+        with Recorder():
+            assert_equal(run(*copies(inputs)), direct)
+
+
 @every_op
 def test_compile_traces_it_whole(device, case):
     torch.compiler.reset()
