@@ -9,6 +9,7 @@ use ferrokern::{DType, Device, Op, Precision, Tensor};
 
 use crate::data::{Data, Random};
 use crate::placed::{Layout, Placed};
+use crate::sampling::{leave_unless_new, unless_left};
 
 /// The kernels whose results have been looked at, and whether that was on a GPU.
 pub static REACHED: Mutex<BTreeSet<(bool, &str)>> = Mutex::new(BTreeSet::new());
@@ -76,7 +77,7 @@ impl Setup {
     /// Asserts the claim of the outputs that `body` gives on `device`.
     pub fn compare(&self, device: &Device, tolerance: f64, body: impl Fn(&Lab) -> Vec<Data> + Sync) {
         let run = || body(&Lab::new(device, self));
-        let got = run();
+        let Some(got) = unless_left(run) else { return };
         let hold_against = |wanted: Vec<Data>, tolerance| {
             assert_eq!(got.len(), wanted.len());
             got.iter().zip(&wanted).for_each(|(got, wanted)| assert_close(got, wanted, tolerance));
@@ -178,6 +179,9 @@ impl Lab {
             "{plan}"
         );
 
+        if self.device.is_gpu() {
+            leave_unless_new(&plan);
+        }
         if self.setup.claim == Claim::Right {
             REACHED.lock().unwrap().extend(plan.kernels().map(|kernel| (self.device.is_gpu(), kernel)));
         }

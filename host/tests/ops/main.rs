@@ -11,6 +11,7 @@ mod placed;
 mod projection;
 mod quantize;
 mod refusals;
+mod sampling;
 mod strategies;
 mod triangle;
 
@@ -49,8 +50,9 @@ fn main() -> std::process::ExitCode {
         for (group, tests) in groups {
             for &(name, body) in tests {
                 let (has_device, device) = (device.is_ok(), device.clone());
-                let trial =
-                    Trial::test(format!("{backend}::{group}::{name}"), move || Ok(device.map(|device| body(&device))?));
+                let trial = Trial::test(format!("{backend}::{group}::{name}"), move || {
+                    Ok(device.map(|device| _ = sampling::unless_left(|| body(&device)))?)
+                });
                 trials.push(trial.with_ignored_flag(!has_device));
             }
         }

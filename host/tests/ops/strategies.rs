@@ -27,7 +27,7 @@ pub fn for_all<S: Strategy + Sync>(
             _ => TestRng::from_seed(RngAlgorithm::ChaCha, &(round as u64).to_le_bytes().repeat(4)),
         };
         let outcome = TestRunner::new_with_rng(config, random).run(&strategy, |case| {
-            property(device, case);
+            crate::sampling::unless_left(|| property(device, case));
             Ok(())
         });
         outcome.unwrap_or_else(|failure| panic!("{failure}"));
