@@ -71,6 +71,15 @@ def paged(harness: Harness, b: int, s: int, hk: int, d: int) -> None:
     harness.row(name, work, torch.cat(rows), TOLERANCES[BF16], {"ferrokern": ours}, graph=True)
 
 
+def paged_prefill(harness: Harness, b: int, s: int, hk: int, d: int) -> None:
+    """Whole prompts over shuffled pages, with scales per token."""
+    inputs, (q, k, v) = draw([(b, s, 32, d), *[(b * s // PAGE, PAGE, hk, d)] * 2], "token")
+    table, lengths = torch.randperm(b * s // PAGE).view(b, -1), torch.full((b,), s)
+    ours = partial(fk.int8_attention, *inputs, block_table=table, kv_lens=lengths, out_dtype=BF16)
+    wanted, name = plain(q, *(x[table].flatten(1, 2) for x in (k, v))), f"attention paged B{b} S{s} H32/{hk} D{d}"
+    harness.row(name, (0, 1.5 * b * 32 * s * s * d), wanted, TOLERANCES[BF16], {"ferrokern": ours})
+
+
 def quantize(harness: Harness, shape: tuple[int, ...]) -> None:
     x = torch.randn(shape, dtype=BF16)
     # A division by a number would multiply by its reciprocal, and so round ties otherwise.
@@ -82,8 +91,9 @@ def quantize(harness: Harness, shape: tuple[int, ...]) -> None:
 def run(harness: Harness) -> None:
     for b, s, hk, d in harness.sizes(PREFILLS, (2, 20, 8, 16)):
         dense(harness, (b, s, s, 32, hk, d))
-    for b, s, hk, d in harness.sizes(PREFILLS[2:3], (2, 20, 8, 16)):
+    for b, s, hk, d in harness.sizes(PREFILLS[2:3], (2, 32, 8, 16)):
         dense(harness, (b, s, s, 32, hk, d), per="token")
+        paged_prefill(harness, b, s, hk, d)
     for b, s, hk, d in harness.sizes(DECODES, (2, 40, 8, 16)):
         dense(harness, (b, 1, s, 32, hk, d))
         paged(harness, b, s, hk, d)

@@ -37,7 +37,8 @@ def run(harness: Harness) -> None:
     device, tokens, number = ("cpu", 1, 1) if harness.dry_run else ("cuda", 32, 100)
     for name, call in calls(tokens).items():
         # So few launches fit in the queue, so the host never waits for the GPU.
-        times = repeat(call, setup=getattr(torch, device).synchronize, number=number, repeat=9)
+        with torch._C.DisableTorchFunction():  # The default device would slow the empty op, and flatter ours.
+            times = repeat(call, setup=getattr(torch, device).synchronize, number=number, repeat=9)
         print(f"host time of {name}: {1e6 * sorted(times)[4] / number:.1f}", flush=True)
     cold = os.environ | {"CUDA_CACHE_DISABLE": "1"}
     subprocess.run([sys.executable, "-m", __name__, device, str(tokens)], env=cold, check=True)
