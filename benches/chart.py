@@ -14,14 +14,14 @@ def main() -> None:
     ratios = [float(theirs) / float(ours) for _, _, _, ours, theirs, _ in rows]
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fixed", "font.size": 10})
-    figure, axes = plt.subplots(figsize=(9, 0.33 * len(rows) + 1), layout="constrained")
+    figure, axes = plt.subplots(figsize=(10, 0.29 * len(rows) + 1), layout="constrained")
     colours = [FASTER if ratio >= 1 else SLOWER for ratio in ratios]
     bars = axes.barh([f"{op}, {shape}" for op, shape, *_ in rows], ratios, color=colours, height=0.7)
-    labels = [f"{ratio:.2f}×  {row[5]}" for ratio, row in zip(ratios, rows, strict=True)]
-    for bar, ratio, label in zip(bars, ratios, labels, strict=True):
+    for bar, ratio, (*_, ours, theirs, peer) in zip(bars, ratios, rows, strict=True):
+        label = f"{ratio:.2f}×  {ours} µs against {theirs}, {peer}"
         axes.text(max(ratio, 1) + 0.05, bar.get_y() + bar.get_height() / 2, label, va="center")
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlim(0, max(ratios) + 0.9)
+    axes.set_xlim(0, max(ratios) + 2.8)
     axes.set_xlabel("speed over the best peer's, on an H100 80GB HBM3")
     axes.invert_yaxis()
     axes.tick_params(left=False)
