@@ -46,7 +46,8 @@ pub fn plan([hidden, weight, out]: [&View; 3], latent: Latent, hopper: bool, pla
     planner.launch(kernel, &out.shape[..2], (), params)
 }
 
-fn sizes_of(hidden: &View, columns: usize) -> Sizes {
+/// The sizes of the first product, in one part.
+pub fn sizes_of(hidden: &View, columns: usize) -> Sizes {
     let [batch, rows, depth] = [0, 1, 2].map(|axis| hidden.shape[axis] as u32);
     Sizes { batch, sides: 1, rows, columns: columns as u32, depth }
 }
@@ -58,11 +59,11 @@ fn whole_rows(
     planner: &Planner,
 ) -> Option<(CompressMaps, CompressParams)> {
     let (normed, passes) = (0..latent.rank as usize, latent.rank.div_ceil(COMPRESS_PASS));
-    let [hidden, out] = in_one_row([hidden, &out.narrow(2, normed.clone())]);
-    let fits = passes <= 2 && 2 * latent.pairs <= COMPRESS_ROTATED && named("latent", &out).check_mappable().is_ok();
-    if !fits || !latent.norm.is_given() {
+    if !latent.norm.is_given() || passes > 2 || 2 * latent.pairs > COMPRESS_ROTATED {
         return None;
     }
+    let [hidden, out] = in_one_row([hidden, &out.narrow(2, normed.clone())]);
+    named("latent", &out).check_mappable().ok()?;
     let (sizes, step_lines) = (sizes_of(&hidden, 1), passes * (GEMM_ROWS + COMPRESS_PASS) + COMPRESS_ROTATED);
     let clocks = tile_clocks(sizes.tiles([GEMM_ROWS, 1]), sizes.depth.div_ceil(GEMM_STEP), step_lines, planner);
     (clocks < hopper_cut(sizes_of(&hidden, weight.shape[1]), planner).clocks).then(|| {

@@ -28,8 +28,7 @@ pub fn expand<'v>(call: &Call<'v>, out: &View<'v>, planner: &mut Planner) -> Res
     let (hopper, [w_down, w_up_k, w_up_v], room) = (hopper.is_some(), weights, planner.multiprocessors());
     let all @ [batch, tokens, model_dim, rank, columns] =
         [hidden.shape[0], hidden.shape[1], hidden.shape[2], w_down.shape[1], out.shape[3]];
-    let sizes =
-        Sizes { batch: batch as u32, sides: 1, rows: tokens as u32, columns: rank as u32, depth: model_dim as u32 };
+    let sizes = down::sizes_of(&hidden, rank);
 
     let small_blocks = batch * tokens.div_ceil(SMALL_TOKENS as usize);
     if !hopper && rank <= SMALL_RANK as usize && model_dim.max(2 * columns) <= SMALL_SIDE && small_blocks <= 2 * room {
