@@ -13,6 +13,7 @@ mod formats;
 mod matrix;
 mod memory;
 mod races;
+mod reads;
 mod scheduler;
 mod sync;
 mod tma;

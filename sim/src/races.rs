@@ -9,6 +9,7 @@ use std::fmt;
 use crate::WARP;
 use crate::block::fault;
 use crate::memory::CHUNK;
+use crate::reads::{Reads, WORD};
 
 /// The most warps and `mbarrier`s in a block, together. Warps are numbered first.
 pub(crate) const AGENTS: usize = 64;
@@ -84,7 +85,9 @@ impl WarpClocks {
 pub(crate) struct Races {
     warps: Vec<WarpClocks>,
     pub actor: Actor,
-    /// For each chunk, the accesses that no later one stands in for.
+    /// The reads of whole words, which are most accesses.
+    reads: Reads,
+    /// For each chunk, the other accesses that no later one stands in for.
     chunks: Vec<Vec<Access>>,
 }
 
@@ -99,7 +102,8 @@ impl Races {
         let mut chunks = SPARE_CHUNKS.take();
         chunks.iter_mut().take(chunk_count).for_each(Vec::clear);
         chunks.resize(chunks.len().max(chunk_count), Vec::new());
-        Self { warps: vec![WarpClocks::default(); threads / WARP], actor: Actor::Thread, chunks }
+        let reads = Reads::new(threads / WARP, chunk_count);
+        Self { warps: vec![WarpClocks::default(); threads / WARP], actor: Actor::Thread, reads, chunks }
     }
 
     pub fn clock(&self, thread: usize) -> &Clock {
@@ -143,19 +147,22 @@ impl Races {
         };
         let mut new = Access { stamp, bytes: (((1u32 << len) - 1) << offset) as u16, writes };
         let warps = self.warps.len();
-        let earlier = &mut self.chunks[address as usize / CHUNK];
-        if earlier.last().is_some_and(|old| (old.stamp, old.bytes, old.writes) == (stamp, new.bytes, writes)) {
-            return;
+        let chunk = address as usize / CHUNK;
+        let check = |new: Access, old: Access| {
+            let is_over = |known: &Clock| known.0[usize::from(old.stamp.agent)] > old.stamp.epoch;
+            if old.bytes & new.bytes != 0 && old.stamp != by_thread && !known.is_none_or(is_over) {
+                report(address, new, old, warps);
+            }
+        };
+        let earlier = &mut self.chunks[chunk];
+        earlier.iter().filter(|old| writes || old.writes).for_each(|&old| check(new, old));
+        if writes {
+            self.reads.take(chunk, new.bytes, |stamp| check(new, Access { stamp, writes: false, ..new }));
+        } else if len >= WORD {
+            return self.reads.record(chunk, offset / WORD..(offset + len) / WORD, stamp);
         }
         earlier.retain_mut(|old| {
-            if old.bytes & new.bytes == 0 {
-                return true;
-            }
-            let is_over = |known: &Clock| known.0[usize::from(old.stamp.agent)] > old.stamp.epoch;
-            if (writes || old.writes) && old.stamp != by_thread && !known.is_none_or(is_over) {
-                report(address, new, *old, warps);
-            }
-            if writes || !old.writes && old.stamp.agent == stamp.agent {
+            if old.bytes & new.bytes != 0 && (writes || !old.writes && old.stamp.agent == stamp.agent) {
                 if !writes && old.stamp.epoch == stamp.epoch && old.stamp != stamp {
                     new.stamp.lane = None;
                 }
