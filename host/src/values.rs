@@ -1,7 +1,6 @@
 //! A view's elements as f64 on the host: for the `cpu` back end, for checking indices, and for packing weights.
 
-use float8::F8E4M3;
-use half::{bf16, f16};
+use ferrokern_reference::elements::{self, Codec, Line};
 use ndarray::{Array, ArrayView, ArrayViewD, Dimension};
 
 use crate::backend::cpu::{BYTES_PER_INDEX, check_room, reserve};
@@ -13,20 +12,14 @@ impl View<'_> {
         std::ptr::with_exposed_provenance_mut(self.address as usize)
     }
 
-    /// Calls `visit` with the byte offset of each line along the last dimension, in row-major order.
-    fn for_each_line(&self, axis: usize, offset: usize, visit: &mut dyn FnMut(usize)) {
+    /// Calls `visit` with each line along the last dimension, in row-major order. The elements lie from `start` on.
+    fn for_each_line(&self, axis: usize, start: *mut u8, visit: &mut dyn FnMut(Line)) {
+        let len = self.shape.get(axis).copied().unwrap_or(1);
+        let stride = self.strides.get(axis).map_or(0, |stride| stride * self.dtype.size());
         if axis + 1 >= self.shape.len() {
-            return visit(offset);
+            return visit(Line { start, stride, len });
         }
-        let stride = self.strides[axis] * self.dtype.size();
-        (0..self.shape[axis]).for_each(|index| self.for_each_line(axis + 1, offset + index * stride, visit));
-    }
-
-    /// Calls `visit` with each element's byte offset, in row-major order.
-    fn for_each_offset(&self, mut visit: impl FnMut(usize)) {
-        let len = self.shape.last().copied().unwrap_or(1);
-        let stride = self.strides.last().map_or(0, |stride| stride * self.dtype.size());
-        self.for_each_line(0, 0, &mut |line| (0..len).for_each(|index| visit(line + index * stride)));
+        (0..len).for_each(|index| self.for_each_line(axis + 1, start.wrapping_add(index * stride), visit));
     }
 
     fn len(&self) -> usize {
@@ -63,28 +56,9 @@ impl View<'_> {
     /// The view's elements must lie in host memory from `start` on.
     unsafe fn widen(&self, start: *const u8) -> Result<Vec<f64>> {
         let mut values = reserve(self.len())?;
-        macro_rules! read {
-            ($type:ty, $widen:expr) => {
-                self.for_each_offset(|offset| {
-                    // SAFETY: the caller vouches for the memory, and arrays of bytes need no alignment.
-                    values.push($widen(<$type>::from_le_bytes(unsafe { *start.add(offset).cast() })))
-                })
-            };
-        }
-        match self.dtype {
-            DType::F32 => read!(f32, f64::from),
-            DType::BF16 => read!(bf16, f64::from),
-            DType::F16 => read!(f16, f64::from),
-            DType::F8E4M3 => read!(u8, |bits| F8E4M3::from_bits(bits).to_f64()),
-            DType::F8E8M0 => read!(u8, |bits| if bits == 255 { f64::NAN } else { 2f64.powi(i32::from(bits) - 127) }),
-            DType::I8 => read!(i8, f64::from),
-            DType::U8 | DType::Bool => read!(u8, f64::from),
-            DType::I16 => read!(i16, f64::from),
-            DType::I32 => read!(i32, f64::from),
-            DType::U32 => read!(u32, f64::from),
-            DType::I64 => read!(i64, |value| value as f64),
-            other => unreachable!("{other} has no conversion"),
-        }
+        let codec = codec(self.dtype);
+        // SAFETY: the caller vouches for the memory.
+        self.for_each_line(0, start.cast_mut(), &mut |line| unsafe { codec.widen(line, &mut values) });
         Ok(values)
     }
 
@@ -100,33 +74,34 @@ impl View<'_> {
     /// # Safety
     /// As for [`assign`](Self::assign).
     unsafe fn assign_any_rank(&self, values: ArrayViewD<f64>) {
+        if self.is_empty() {
+            return;
+        }
         let values = values.broadcast(&self.shape[..]).expect("the values broadcast to the view");
-        let mut values = values.iter();
-        let mut next = || *values.next().expect("one value an element");
-        let next: &mut dyn FnMut() -> f64 = &mut next;
-        macro_rules! write {
-            ($round:expr) => {
-                // SAFETY: the caller vouches for the memory, and arrays of bytes need no alignment.
-                self.for_each_offset(|offset| unsafe {
-                    *self.pointer::<u8>().add(offset).cast() = $round(next()).to_le_bytes()
-                })
-            };
-        }
-        match self.dtype {
-            _ if self.is_empty() => {}
-            DType::F32 => write!(|value| value as f32),
-            DType::BF16 => write!(bf16::from_f64),
-            DType::F16 => write!(f16::from_f64),
-            DType::F8E4M3 => write!(|value| F8E4M3::from_f64(value).to_bits()),
-            DType::F8E8M0 => write!(|value: f64| if value >= 0.0 { (value.log2().round() + 127.0) as u8 } else { 255 }),
-            DType::I8 => write!(|value| value as i8),
-            DType::U8 => write!(|value| value as u8),
-            DType::Bool => write!(|value| u8::from(value != 0.0)),
-            DType::I16 => write!(|value| value as i16),
-            DType::I32 => write!(|value| value as i32),
-            DType::U32 => write!(|value| value as u32),
-            DType::I64 => write!(|value| value as i64),
-            other => unreachable!("{other} has no conversion"),
-        }
+        let mut rows = values.rows().into_iter();
+        let codec = codec(self.dtype);
+        self.for_each_line(0, self.pointer(), &mut |line| {
+            let row = rows.next().expect("one row a line");
+            // SAFETY: the caller vouches for the memory.
+            unsafe { codec.round(line, row.as_standard_layout().as_slice().expect("the layout is standard")) };
+        });
+    }
+}
+
+fn codec(dtype: DType) -> &'static Codec {
+    match dtype {
+        DType::F32 => &elements::F32,
+        DType::BF16 => &elements::BF16,
+        DType::F16 => &elements::F16,
+        DType::F8E4M3 => &elements::F8_E4M3,
+        DType::F8E8M0 => &elements::F8_E8M0,
+        DType::I8 => &elements::I8,
+        DType::U8 => &elements::U8,
+        DType::Bool => &elements::BOOL,
+        DType::I16 => &elements::I16,
+        DType::I32 => &elements::I32,
+        DType::U32 => &elements::U32,
+        DType::I64 => &elements::I64,
+        other => unreachable!("{other} has no conversion"),
     }
 }

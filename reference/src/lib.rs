@@ -4,6 +4,7 @@
 //! Arguments are taken as checked: shapes that disagree, and indices out of range, panic.
 
 pub mod attention;
+pub mod elements;
 pub mod linear;
 pub mod mixer;
 pub mod mla;

@@ -31,8 +31,8 @@ pub struct Placed {
     offset: usize,
     shape: Vec<usize>,
     strides: Vec<usize>,
-    /// Each element's index in the buffer.
-    places: Vec<usize>,
+    /// Where each run of contiguous elements starts in the buffer, and the length of all.
+    lines: (Vec<usize>, usize),
     /// Along this dimension, a reader sees the first slice again and again.
     broadcast: Option<usize>,
     far: Option<Far>,
@@ -72,19 +72,24 @@ impl Placed {
         }
 
         let offset = GUARD + gap();
-        let mut places = vec![offset];
-        for (&size, stride) in data.shape.iter().zip(&strides) {
-            places = places.iter().flat_map(|start| (0..size).map(move |index| start + index * stride)).collect();
+        let mut starts = vec![offset];
+        for (&size, stride) in data.shape[..outer].iter().zip(&strides) {
+            starts = starts.iter().flat_map(|start| (0..size).map(move |index| start + index * stride)).collect();
         }
-        let mut values = vec![filler(dtype); offset + reach + GUARD];
-        places.iter().zip(&data.values).for_each(|(&place, &value)| values[place] = value);
+        // Whole slices are copied, as a loop over the elements is slow in an unoptimized build.
+        let len = data.shape[outer..].iter().product();
+        let mut values = [filler(dtype)].repeat(offset + reach + GUARD);
+        for (line, &start) in starts.iter().enumerate() {
+            values[start..][..len].copy_from_slice(&data.values[line * len..][..len]);
+        }
         let buffer = Tensor::from_f64(device, dtype, &[values.len()], &values).unwrap();
 
         // A NaN marks what must not be read, so it must not be repeated.
         let can_repeat = layout == Layout::Broadcast && rank >= 3 && !data.values.iter().any(|value| value.is_nan());
         let broadcast = random.pick(&[None, Some(0), Some(2)]).filter(|&axis| can_repeat && axis < outer);
         let shape = data.shape.clone();
-        let mut placed = Self { device: device.clone(), buffer, offset, shape, strides, places, broadcast, far: None };
+        let mut placed =
+            Self { device: device.clone(), buffer, offset, shape, strides, lines: (starts, len), broadcast, far: None };
         if layout == Layout::Far && !device.is_gpu() && !data.values.is_empty() {
             placed.far = order[..outer].iter().find(|&&axis| data.shape[axis] > 1).map(|&axis| placed.spread(axis));
         }
@@ -138,13 +143,15 @@ impl Placed {
             Tensor::from_bytes(&self.device, self.buffer.dtype(), self.buffer.shape(), &runs.concat()).unwrap()
         });
         let mut all = gathered.as_ref().unwrap_or(&self.buffer).to_f64().unwrap();
-        let filler = filler(self.buffer.dtype());
-        let values = self.places.iter().map(|&place| std::mem::replace(&mut all[place], filler)).collect();
-        assert!(
-            all.iter().all(|&gap| gap == filler || gap.is_nan() && filler.is_nan()),
-            "a write fell outside the tensor of {:?}",
-            self.shape
-        );
+        let gaps = [filler(self.buffer.dtype())].repeat(all.len());
+        let (ref starts, len) = self.lines;
+        let mut values = Vec::new();
+        for &start in starts {
+            values.extend_from_slice(&all[start..][..len]);
+            all[start..][..len].copy_from_slice(&gaps[..len]);
+        }
+        let [all, gaps] = [&all, &gaps].map(|values| bytemuck::cast_slice::<f64, u8>(values));
+        assert!(all == gaps, "a write fell outside the tensor of {:?}", self.shape);
         Data { dtype: self.buffer.dtype(), shape: self.shape.clone(), values }
     }
 }
