@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from ferrokern import _native
@@ -76,3 +77,9 @@ def gated_delta_mixer(
     )
     out: Tensor = result if has_states else result[0]
     return out
+
+
+def log_gate(a: Tensor, a_log: Tensor | None, dt_bias: Tensor | None) -> Tensor:
+    """The logarithm of the mixer's gate, in PyTorch's ops. A missing `a_log` or `dt_bias` counts as 0."""
+    steps = F.softplus(a.float() if dt_bias is None else a.float() + dt_bias)
+    return -steps if a_log is None else -a_log.float().exp() * steps

@@ -6,12 +6,12 @@ An option that would change the result, and that we do not have, raises.
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ferrokern import _layers, _tracing, _triangle
 from ferrokern._dispatch import Precision, check_layout
 from ferrokern._linear import linear_attention
+from ferrokern._mixer import log_gate
 
 __all__ = [
     "chunk_gated_delta_rule",
@@ -78,7 +78,7 @@ def _log_gate(g: Tensor | None, a_log: Tensor | None, dt_bias: Tensor | None) ->
     """The gate that `use_gate_in_kernel` asks for."""
     if g is None or a_log is None:
         raise ValueError(f"{'g' if g is None else 'A_log'} is missing: use_gate_in_kernel needs it")
-    return -a_log.float().exp() * F.softplus(g.float() if dt_bias is None else g.float() + dt_bias)
+    return log_gate(g, a_log, dt_bias)
 
 
 def _beta(beta: Tensor | None, v: Tensor, is_logit: bool, allow_neg_eigval: bool) -> Tensor | None:
@@ -154,9 +154,12 @@ def fused_recurrent_gated_delta_rule(
 
 def _channel_log_gate(g: Tensor, a_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None) -> Tensor:
     """The gates that KDA's `use_gate_in_kernel` asks for."""
-    logits = g.float() if dt_bias is None else g.float() + dt_bias.view(g.shape[2:])
-    rate = 1.0 if a_log is None else a_log.float().exp().view(-1, 1)
-    return -rate * F.softplus(logits) if lower_bound is None else lower_bound * torch.sigmoid(rate * logits)
+    a_log = None if a_log is None else a_log.view(-1, 1)
+    dt_bias = None if dt_bias is None else dt_bias.view(g.shape[2:])
+    if lower_bound is None:
+        return log_gate(g, a_log, dt_bias)
+    logits = g.float() if dt_bias is None else g.float() + dt_bias
+    return lower_bound * torch.sigmoid(logits if a_log is None else a_log.float().exp() * logits)
 
 
 def chunk_kda(

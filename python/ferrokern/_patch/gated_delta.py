@@ -6,12 +6,11 @@ Where the mixer cannot stand in for a layer's convolution or norm, our delta rul
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ferrokern import _versions
 from ferrokern._dispatch import Precision
-from ferrokern._mixer import gated_delta_mixer
+from ferrokern._mixer import gated_delta_mixer, log_gate
 from ferrokern._patch import recurrent, submodules
 
 OLDEST_TRANSFORMERS = _versions.HYBRIDS
@@ -54,7 +53,7 @@ def forward(layer: Any, precision: Precision | None, /, *arguments: Any, **keywo
             q.unflatten(-1, (-1, layer.head_k_dim)),
             k.unflatten(-1, (-1, layer.head_k_dim)),
             v.unflatten(-1, (-1, layer.head_v_dim)),
-            -layer.A_log.float().exp() * F.softplus(a.float() + layer.dt_bias),
+            log_gate(a, layer.A_log, layer.dt_bias),
             beta_scale * b.sigmoid(),
         ]
         out = recurrent.delta_rule(layer, inputs, state, cache, **options)
