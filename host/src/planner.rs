@@ -110,6 +110,18 @@ impl Planner {
         Ok(())
     }
 
+    /// The same for a launch that may run `beside` the one before. Its kernel then needs one more block: see `wait_unless`.
+    pub fn launch_beside<M: Maps + Send, P: Params, S>(
+        &mut self,
+        beside: bool,
+        kernel: &'static Kernel<M, P, S>,
+        counts: &[usize],
+        maps: M,
+        params: P,
+    ) -> Result<()> {
+        self.launch(kernel, &[count_tiles(counts)? as usize + usize::from(beside)], maps, params)
+    }
+
     fn check_runs(&self, KernelInfo { name, tier, shared_bytes, .. }: &KernelInfo) -> Result<()> {
         if self.has(*tier) && *shared_bytes <= self.plan.device.properties.shared_budget {
             return Ok(());

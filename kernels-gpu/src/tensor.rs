@@ -213,6 +213,10 @@ pub(crate) struct Fours<const N: usize> {
 }
 
 impl<const N: usize> Fours<N> {
+    pub fn zeros() -> Self {
+        Self { bits: [[0; 4]; N], dtype: FloatType::F32 }
+    }
+
     pub fn all(&self) -> [[f32; 4]; N] {
         match self.dtype {
             FloatType::F32 => self.bits.map(|bits| bits.map(f32::from_bits)),

@@ -41,8 +41,8 @@ pub struct Module {
 
 /// The family's kernels whose names contain one of `parts`, or all of them if there is none.
 pub fn compile(family: Family, parts: &[String]) -> Result<Vec<Module>> {
-    // The Ampere tier has a `thread_idx` of its own.
-    let mut modules = compile_with(family, parts, &["--cfg", "ampere_tier"])?;
+    // Some tiers have a `thread_idx` of their own.
+    let mut modules = compile_with(family, parts, &["--cfg", "pinned_thread_idx"])?;
     modules.extend(compile_with(family, parts, &[])?);
     Ok(modules)
 }

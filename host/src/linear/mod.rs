@@ -1,9 +1,11 @@
 //! Gated linear attention.
 
+mod ampere;
 mod call;
 mod check;
 mod chunked;
 mod cpu;
+mod hopper;
 mod mixer;
 mod plan;
 mod sequence_split;

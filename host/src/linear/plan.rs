@@ -5,7 +5,7 @@ use ferrokern_kernels::linear::*;
 
 use super::call::Call;
 use super::states::States;
-use super::{GateSpace, Rule, chunked};
+use super::{GateSpace, Rule, ampere, hopper};
 use crate::planner::Planner;
 use crate::sequences::Sequences;
 use crate::view::optional_param;
@@ -19,25 +19,42 @@ const MOST_DECODE_TOKENS: u32 = 16;
 const MIXED_BATCH_HEADS: usize = 4;
 
 pub fn plan(call: &Call, outputs: &[&View], planner: &mut Planner) -> Result<()> {
+    plan_before_norm(call, outputs, None, planner).map(drop)
+}
+
+/// The same for the mixer, whose `norm` a chunked kernel may apply. Returns the lengths of the sequences that still lack it,
+/// if there can be any.
+pub fn plan_before_norm(
+    call: &Call,
+    outputs: &[&View],
+    norm: Option<GatedNorm>,
+    planner: &mut Planner,
+) -> Result<Option<[u32; 2]>> {
     let returned = outputs.get(1).copied();
     let params = params(call, outputs[0], returned);
+    let all = Some(params.lengths);
     let is_speculative = call.states.token_slots().is_some();
     let fits_decode = fits_decode(call.key_dim, call.value_dim, &call.states, returned);
 
     if is_speculative {
         planner.pass_over(Tier::Ampere, "every token's state is stored".into());
-        return if fits_decode { plan_decode(call, params, planner) } else { plan_general(call, params, planner) };
+        if fits_decode { plan_decode(call, params, planner) } else { plan_general(call, params, planner) }?;
+        return Ok(all);
     }
     if fits_decode && has_only_decodes(&call.sequences) {
         planner.pass_over(Tier::Ampere, format!("there are at most {DECODE_TOKENS} tokens a sequence"));
-        return plan_decode(call, params, planner);
+        return plan_decode(call, params, planner).map(|()| all);
     }
     if !(fits_decode && may_mix(call, planner)) {
-        return plan_prefill(call, outputs[0], params, planner);
+        let is_normed = plan_prefill(call, outputs[0], params, norm, planner)?;
+        return Ok(if is_normed { None } else { all });
     }
-    // The lengths are on the GPU, so both launches look at every sequence, and each skips the other's.
-    plan_prefill(call, outputs[0], Params { lengths: [MOST_DECODE_TOKENS + 1, u32::MAX], ..params }, planner)?;
-    plan_decode(call, Params { lengths: [0, MOST_DECODE_TOKENS], ..params }, planner)
+    // The lengths are on the GPU, so both launches look at every sequence, and each skips the other's. The decode kernel
+    // counts on following the other directly.
+    let [short, long] = [[0, MOST_DECODE_TOKENS], [MOST_DECODE_TOKENS + 1, u32::MAX]];
+    let is_normed = plan_prefill(call, outputs[0], Params { lengths: long, ..params }, norm, planner)?;
+    plan_decode(call, Params { lengths: short, ..params }, planner)?;
+    Ok(if is_normed { Some(short) } else { all })
 }
 
 /// Whether a decode kernel can move these states four elements at a time.
@@ -65,21 +82,29 @@ fn may_mix(call: &Call, planner: &Planner) -> bool {
         && count + tokens / (CHUNK as usize) < MAX_SCHEDULED_SEGMENTS
 }
 
-fn plan_prefill(call: &Call, out: &View, params: Params, planner: &mut Planner) -> Result<()> {
+/// Returns whether the outputs have gone through the `norm`.
+fn plan_prefill(
+    call: &Call,
+    out: &View,
+    params: Params,
+    norm: Option<GatedNorm>,
+    planner: &mut Planner,
+) -> Result<bool> {
     let precision = Precision::resolve(call.op.precision, out.dtype);
-    if let Some(fitted) = planner.try_tier(Tier::Hopper, precision, || chunked::fit_hopper(call, out)) {
-        return chunked::plan_hopper(call, fitted, params, planner);
+    if let Some(maps) = planner.try_tier(Tier::Hopper, precision, || hopper::fit(call, out)) {
+        return hopper::plan(call, out, &maps, params, norm, planner);
     }
-    if planner.try_tier(Tier::Ampere, precision, || chunked::fit_ampere(call)).is_some() {
-        return chunked::plan_ampere(call, out, params, planner);
-    }
-    plan_general(call, params, planner)
+    match planner.try_tier(Tier::Ampere, precision, || ampere::fit(call)) {
+        Some(()) => ampere::plan(call, out, params, planner),
+        None => plan_general(call, params, planner),
+    }?;
+    Ok(false)
 }
 
 fn plan_decode(call: &Call, params: Params, planner: &mut Planner) -> Result<()> {
     let is_extended = params.has_channel_gates || params.token_slots > 0;
     let kernel = LINEAR_DECODE.get(|kernel| call.key_dim <= kernel.key_dim && kernel.is_extended == is_extended);
-    planner.launch(kernel, &blocks(&params, DECODE_COLUMNS), (), params)
+    planner.launch_beside(params.is_beside_prefill(), kernel, &blocks(&params, DECODE_COLUMNS), (), params)
 }
 
 fn plan_general(call: &Call, params: Params, planner: &mut Planner) -> Result<()> {

@@ -12,6 +12,8 @@ use crate::strategies::*;
 crate::tests![
     any_shape,
     decode,
+    decode_in_large_groups,
+    with_the_norm_in_the_epilogue,
     two_calls_equal_one,
     a_nan_stays_in_its_sequence,
     f16_takes_any_size_of_values,
@@ -155,6 +157,34 @@ fn any_shape(device: &Device) {
 
 fn decode(device: &Device) {
     for_all(device, 24, cases(any_setup(), vec(0..4usize, 1..=4), [fours(128), fours(256)]), holds);
+}
+
+/// A block holds 256 columns, so these take several rounds.
+fn decode_in_large_groups(device: &Device) {
+    let cases = cases(any_setup(), vec(0..3usize, 1..=2), [fours(32), fours(128)]);
+    let in_groups = (cases, 3..7usize).prop_map(|(mut case, group)| {
+        case.sizes[1] = group;
+        case
+    });
+    for_all(device, 8, in_groups, holds);
+}
+
+/// Hopper fuses the norm where its blocks take a whole head. Of a mixed batch, the decodes still get the pass of its own.
+fn with_the_norm_in_the_epilogue(device: &Device) {
+    let setup = Setup { multiprocessors: 1, ..Setup::fastest(DType::BF16) };
+    for (lengths, sizes, states) in [
+        (vec![130], [1, 2, 128, 128], States::Zero),
+        (vec![70, 0, 9], [1, 1, 96, 72], States::Given),
+        (vec![1, 2, 100, 0, 1], [1, 1, 128, 104], States::Pool),
+    ] {
+        holds(device, Case { setup, packed: lengths.len() > 1, lengths, sizes, states });
+    }
+    // Betas of 2 that nothing damps take the chunks token by token.
+    let case = Case { setup, lengths: vec![70], sizes: [1, 1, 128, 128], packed: false, states: States::Zero };
+    let mut inputs = Inputs { beta_scale: 2.0, ..case.inputs() };
+    inputs.tensors[2].values.fill(-16.0);
+    inputs.tensors[3].values.fill(16.0);
+    inputs.hold(device, &setup);
 }
 
 fn on_the_tensor_cores(device: &Device) {

@@ -86,7 +86,12 @@ pub(crate) use kernel;
 /// was given, if any.
 #[cfg(target_arch = "nvptx64")]
 pub const fn is_selected(name: &str, tier: crate::Tier) -> bool {
-    if cfg!(ampere_tier) != matches!(tier, crate::Tier::Ampere) {
+    let is_pinned = match tier {
+        crate::Tier::General => false,
+        crate::Tier::Ampere => true,
+        crate::Tier::Hopper => cfg!(family = "linear"),
+    };
+    if cfg!(pinned_thread_idx) != is_pinned {
         return false;
     }
     let name = name.as_bytes();
@@ -116,6 +121,22 @@ pub const fn is_selected(name: &str, tier: crate::Tier) -> bool {
 /// has the instructions: `build-ptx` makes comments of them in the other tiers, and the host revives them on Hopper.
 pub fn grid_dependency_wait() {
     gpu_or_sim!(ptx!("griddepcontrol.wait;", "griddepcontrol.launch_dependents;"), {})
+}
+
+/// That wait, in a kernel that [defers](crate::Block::DEFERS_GRID_DEPENDENCY_WAIT) it since the launch may run `beside` the
+/// one before. Returns whether the block has work.
+///
+/// The two must share no data, and the earlier one must wait first of all: it lets these blocks in only after that, so all
+/// older work is done. The grid then has one more block, which waits for it, for the sake of the launches that follow.
+pub fn wait_unless(beside: bool) -> bool {
+    let is_extra = beside && super::block_idx() + 1 == super::grid_dim();
+    if beside {
+        gpu_or_sim!(ptx!("griddepcontrol.launch_dependents;"), {});
+    }
+    if !beside || is_extra {
+        grid_dependency_wait();
+    }
+    !is_extra
 }
 
 /// Runs one thread of a kernel, and leaves the marker from which `build-ptx` writes its launch bounds.

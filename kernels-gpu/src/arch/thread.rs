@@ -5,14 +5,14 @@ use super::*;
 
 /// The thread's index in its block.
 ///
-/// In the Ampere tier each call is pinned. LLVM would hoist every address that follows from it out of the main loops,
-/// and those have no registers to spare. `ptxas` still hoists what fits.
+/// In the Ampere tier and in linear attention's Hopper tier each call is pinned. LLVM would hoist every address that follows from it out
+/// of the main loops, and those have no registers to spare. `ptxas` still hoists what fits.
 pub fn thread_idx() -> u32 {
     gpu_or_sim!(
         {
             // SAFETY: it reads a special register. As an intrinsic, it tells LLVM the value's range.
             let index = unsafe { core::arch::nvptx::_thread_idx_x() as u32 };
-            if cfg!(ampere_tier) { super::pin([index], 1)[0] % 1024 } else { index }
+            if cfg!(pinned_thread_idx) { super::pin([index], 1)[0] % 1024 } else { index }
         },
         sim::thread_index()
     )
@@ -31,6 +31,11 @@ pub fn grid_dim() -> u32 {
 /// `0..count`, for a loop that neither LLVM nor `ptxas` may unroll. They cannot know that a grid has under 2³¹ blocks.
 pub fn rolled(count: u32) -> core::ops::Range<u32> {
     0..count + (grid_dim() >> 31)
+}
+
+/// A loop that never runs. `ptxas` would otherwise move later arithmetic up, and hold its results in registers.
+pub fn scheduling_barrier() {
+    rolled(0).for_each(|_| sync_warp());
 }
 
 /// The thread's index in its warp.

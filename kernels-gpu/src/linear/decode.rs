@@ -1,10 +1,10 @@
 //! A few tokens a sequence, in f32. The work is one read and one write of the state, so that is all it waits for.
 
 use super::gate::Decay;
-use super::lane_state::{Lane, LaneState, Token};
+use super::lane_state::{FetchedState, Lane, LaneState, Token};
 use super::{Job, Params, key_channel};
 use crate::Block;
-use crate::arch::{block_idx, kernel, thread_idx};
+use crate::arch::{block_idx, kernel, thread_idx, wait_unless};
 
 /// Columns of the state that a block takes.
 pub const DECODE_COLUMNS: u32 = 64;
@@ -35,10 +35,15 @@ struct Shared<const BLOCKS: u32>;
 unsafe impl<const BLOCKS: u32> Block for Shared<BLOCKS> {
     const THREADS: u32 = DECODE_COLUMNS / 16 * 32;
     const BLOCKS_PER_MULTIPROCESSOR: u32 = BLOCKS;
+    const DEFERS_GRID_DEPENDENCY_WAIT: bool = true;
 }
 
 /// A lane holds `E` key channels.
 fn decode<const E: usize, const BLOCKS: u32, const EXTENDED: bool>(_: &(), p: &Params, _: &Shared<BLOCKS>) {
+    // In a mixed batch, the launch before takes the long sequences.
+    if !wait_unless(p.is_beside_prefill()) {
+        return;
+    }
     let parts = p.value_dim.div_ceil(DECODE_COLUMNS);
     let head = block_idx() / parts;
     let lane = Lane::new(p, block_idx() % parts * DECODE_COLUMNS + thread_idx() / 32 * 16);
@@ -48,23 +53,24 @@ fn decode<const E: usize, const BLOCKS: u32, const EXTENDED: bool>(_: &(), p: &P
     }
     let Some(slot) = job.slot else { return lane.clear_output(p, &job) };
 
-    let mut state = LaneState::<E>::load(p, &job, lane, slot);
-    // Speculative decoding stores the state after every token, and any other call after the last.
-    let is_speculative = EXTENDED && p.token_slots > 0;
-    let mut token = 0;
-    loop {
-        let end = if is_speculative { job.span.len.min(token + 1) } else { job.span.len };
-        for token in token..end {
-            advance(p, &job, lane, &mut state, token, EXTENDED && p.has_channel_gates);
+    FetchedState::<E>::new(p, &job, lane, slot).run(p, |mut state| {
+        // Speculative decoding stores the state after every token, and any other call after the last.
+        let is_speculative = EXTENDED && p.token_slots > 0;
+        let mut token = 0;
+        loop {
+            let end = if is_speculative { job.span.len.min(token + 1) } else { job.span.len };
+            for token in token..end {
+                advance(p, &job, lane, &mut state, token, EXTENDED && p.has_channel_gates);
+            }
+            if let Some(slot) = if is_speculative { job.token_slot(p, token) } else { Some(slot) } {
+                state.store(p, &job, slot);
+            }
+            token = end;
+            if token == job.span.len {
+                break;
+            }
         }
-        if let Some(slot) = if is_speculative { job.token_slot(p, token) } else { Some(slot) } {
-            state.store(p, &job, slot);
-        }
-        token = end;
-        if token == job.span.len {
-            break;
-        }
-    }
+    });
 }
 
 /// Takes in one `token`, and stores its output.
@@ -89,11 +95,11 @@ fn advance<const E: usize>(
     let [gate, beta] = [p.gate, p.beta].map(|x| x.fetch::<1>(|_| (x.at(job.gate_at(token)), x.is_given())));
 
     let inputs = Token {
-        q: q.all(),
         k: k.all(),
         v: [0, 1, 2, 3].map(|column| v.get(column)),
         decay: if has_channel_gates { Decay::NONE } else { Decay::from_gate(gate.get(0), p.log_gates) },
         beta: if p.beta.is_given() { beta.get(0) } else { 1.0 },
     };
-    lane.store_output(p, job, token, state.advance(p, &inputs));
+    state.advance(p, &inputs);
+    lane.store_output(p, job, token, state.read(p, &q.all()));
 }

@@ -7,7 +7,7 @@ use core::array::from_fn;
 
 use super::gate::Decay;
 use super::{Job, Params, dot, inverse_norm, key_channel};
-use crate::arch::{lane_id, load_global, store_global};
+use crate::arch::{Word, lane_id, load_global, store_global, sync_warp};
 use crate::tile::strided_sum;
 use crate::{FloatType, Tensor};
 
@@ -18,23 +18,40 @@ pub(super) struct Lane {
     pub index: u32,
     /// The first of its four columns.
     pub column: u32,
-    /// The distance between those eight lanes.
-    stride: u32,
+    /// Whether the states lie in memory along the columns, or else along the key channels. Neighbouring lanes go the same way.
+    along_columns: bool,
 }
 
 impl Lane {
     /// This lane, in a warp whose columns start at `first_column`.
     pub fn new(p: &Params, first_column: u32) -> Self {
-        // Neighbouring lanes go the way that the state lies in memory: along the columns, or along the key channels.
-        let along_columns = p.initial_state.strides[3].max(p.final_state.strides[3]) <= 4;
-        let (index, four, stride) =
-            if along_columns { (lane_id() / 4, lane_id() % 4, 4) } else { (lane_id() % 8, lane_id() / 8, 1) };
-        Self { index, column: first_column + 4 * four, stride }
+        let along_columns =
+            [p.initial_state, p.final_state].map(|states| states.strides[3] == states.dtype.size() as u64);
+        let along_columns = along_columns[0] | along_columns[1];
+        let (index, four) = if along_columns { (lane_id() / 4, lane_id() % 4) } else { (lane_id() % 8, lane_id() / 8) };
+        Self { index, column: first_column + 4 * four, along_columns }
+    }
+
+    /// What gives the address of each of its [`Lines`] in one head's state, and whether that exists.
+    #[inline(always)]
+    fn lines(self, p: &Params, states: &Tensor<4>, [slot, head]: [u32; 2]) -> impl Fn(usize) -> (u64, bool) + use<> {
+        let states = states.pinned();
+        let first = key_channel(self.index, 0);
+        let start = states.at([slot, head, first, self.column]);
+        let line_stride = if self.along_columns { states.strides[2] } else { states.strides[3] };
+        let channels = if self.column < p.value_dim { p.key_dim as i32 - first as i32 } else { 0 };
+        move |line| {
+            let further = key_channel(0, line / 4 * 4);
+            (
+                start + u64::from(further) * states.strides[2] + (line % 4) as u64 * line_stride,
+                (further as i32) < channels,
+            )
+        }
     }
 
     /// The sum of a `share` over all the key channels.
     fn sum(self, share: f32) -> f32 {
-        strided_sum(share, self.stride)
+        strided_sum(share, if self.along_columns { 4 } else { 1 })
     }
 
     pub fn store_output(self, p: &Params, job: &Job, token: u32, out: [f32; 4]) {
@@ -48,9 +65,8 @@ impl Lane {
     }
 }
 
-/// A lane's share of one token's inputs.
+/// A lane's share of what one token writes.
 pub(super) struct Token<const E: usize> {
-    pub q: [f32; E],
     pub k: [f32; E],
     pub v: [f32; 4],
     pub decay: Decay,
@@ -63,72 +79,70 @@ pub(super) struct LaneState<const E: usize> {
     columns: [[f32; E]; 4],
 }
 
-/// The column and the channel of each of four neighbours in memory.
-type Places = [(usize, usize); 4];
+/// A lane's part of a state as it lies in memory: for each square, four lines of four neighbours.
+type Lines<T, const E: usize> = [[T; 4]; E];
 
-impl<const E: usize> LaneState<E> {
-    /// The state from which a `job` starts.
+/// A state on its way from memory.
+pub(super) struct FetchedState<const E: usize> {
+    lane: Lane,
+    bits: Lines<u32, E>,
+}
+
+impl<const E: usize> FetchedState<E> {
+    /// Starts reading the state from which a `job` starts.
     #[inline(always)]
-    pub fn load(p: &Params, job: &Job, lane: Lane, slot: u32) -> Self {
-        let states = &p.initial_state;
+    pub fn new(p: &Params, job: &Job, lane: Lane, slot: u32) -> Self {
         let has_state = job.has_state(p);
-        let mut columns = [[0.0; E]; 4];
-        let mut set =
-            |places: Places, values: [f32; 4]| (0..4).for_each(|i| columns[places[i].0][places[i].1] = values[i]);
-        if states.dtype == FloatType::F32 {
-            Self::for_each_four(p, lane, states, [slot, job.head], |address, exists, places| {
-                set(places, load_global(address, exists && has_state));
-            });
+        let place = lane.lines(p, &p.initial_state, [slot, job.head]);
+        let wanted = |line: usize| place(line).1 && has_state;
+        let bits = if p.initial_state.dtype == FloatType::F32 {
+            from_fn(|line| load_global(place(line).0, wanted(line)))
         } else {
-            Self::for_each_four(p, lane, states, [slot, job.head], |address, exists, places| {
-                let pairs = load_global::<[u32; 2]>(address, exists && has_state).map(|bits| states.widen_pair(bits));
-                set(places, from_fn(|i| pairs[i / 2][i % 2]));
-            });
-        }
-        Self { lane, columns }
+            from_fn(|line| load_global::<[u32; 2]>(place(line).0, wanted(line)).to_registers())
+        };
+        Self { lane, bits }
     }
 
+    /// Waits for it, and hands it to `work`. Each layout gets its own copy of that code, since the registers of a line must
+    /// stay neighbours.
+    #[inline(always)]
+    pub fn run(self, p: &Params, mut work: impl FnMut(LaneState<E>)) {
+        let states = &p.initial_state;
+        let lines: Lines<f32, E> = match states.dtype {
+            FloatType::F32 => self.bits.map(|line| line.map(f32::from_bits)),
+            FloatType::BF16 | FloatType::F16 => {
+                self.bits.map(|line| from_fn(|i| states.widen_pair(line[i / 2])[i % 2]))
+            }
+        };
+        let state = |along_columns: bool| {
+            let element = |column: usize, channel: usize| match along_columns {
+                true => lines[channel][column],
+                false => lines[channel / 4 * 4 + column][channel % 4],
+            };
+            let columns = from_fn(|column| from_fn(|channel| element(column, channel)));
+            LaneState { lane: Lane { along_columns, ..self.lane }, columns }
+        };
+        if self.lane.along_columns { work(state(true)) } else { work(state(false)) }
+    }
+}
+
+impl<const E: usize> LaneState<E> {
     /// Writes it to a `slot` of the final states, if those are wanted.
     #[inline(always)]
     pub fn store(&self, p: &Params, job: &Job, slot: u32) {
         let states = &p.final_state;
-        let values = |places: Places| places.map(|(column, channel)| self.columns[column][channel]);
-        if states.dtype == FloatType::F32 {
-            Self::for_each_four(p, self.lane, states, [slot, job.head], |address, exists, places| {
-                store_global(address, values(places), exists && states.is_given());
-            });
-        } else {
-            Self::for_each_four(p, self.lane, states, [slot, job.head], |address, exists, places| {
-                let [a, b, c, d] = values(places);
-                store_global(address, [states.narrow_pair([a, b]), states.narrow_pair([c, d])], exists);
-            });
-        }
-    }
-
-    /// Calls `access` for every four neighbours in memory, with their address and whether they exist.
-    #[inline(always)]
-    fn for_each_four(
-        p: &Params,
-        lane: Lane,
-        states: &Tensor<4>,
-        [slot, head]: [u32; 2],
-        mut access: impl FnMut(u64, bool, Places),
-    ) {
-        let states = states.pinned();
-        let mut visit = |line_stride: u64, element: fn(usize, usize) -> (usize, usize)| {
-            for square in 0..E / 4 {
-                let channel = key_channel(lane.index, 4 * square);
-                let address = states.at([slot, head, channel, lane.column]);
-                let exists = channel < p.key_dim && lane.column < p.value_dim;
-                for line in 0..4 {
-                    let places = from_fn(|i| element(line, i)).map(|(column, index)| (column, 4 * square + index));
-                    access(address + line as u64 * line_stride, exists, places);
-                }
-            }
+        let place = self.lane.lines(p, states, [slot, job.head]);
+        let lines: Lines<f32, E> = match self.lane.along_columns {
+            true => from_fn(|channel| from_fn(|column| self.columns[column][channel])),
+            false => from_fn(|line| from_fn(|i| self.columns[line % 4][line / 4 * 4 + i])),
         };
-        match states.strides[3] == states.dtype.size() as u64 {
-            true => visit(states.strides[2], |line, i| (i, line)),
-            false => visit(states.strides[3], |line, i| (line, i)),
+        if states.dtype == FloatType::F32 {
+            return (0..E)
+                .for_each(|line| store_global(place(line).0, lines[line], place(line).1 && states.is_given()));
+        }
+        for line in 0..E {
+            let [a, b, c, d] = lines[line];
+            store_global(place(line).0, [states.narrow_pair([a, b]), states.narrow_pair([c, d])], place(line).1);
         }
     }
 
@@ -144,19 +158,34 @@ impl<const E: usize> LaneState<E> {
         }
     }
 
-    /// Takes in one token, and returns its outputs in the lane's columns.
+    /// Takes in one token.
     #[inline(always)]
-    pub fn advance(&mut self, p: &Params, Token { q, k, v, decay, beta }: &Token<E>) -> [f32; 4] {
+    pub fn advance(&mut self, p: &Params, Token { k, v, decay, beta }: &Token<E>) {
+        let k_norm = self.inverse_norm(p, k);
         let Self { lane, columns } = self;
-        let [q_norm, k_norm] = [q, k].map(|x| if p.normalize { inverse_norm(lane.sum(dot(x, x))) } else { 1.0 });
         if decay.factor == 0.0 {
+            // This keeps the branch from becoming a select for each element.
+            sync_warp();
             *columns = [[0.0; E]; 4];
         }
-        from_fn(|j| {
-            let recalled = if p.delta { decay.factor * k_norm * lane.sum(dot(k, &columns[j])) } else { 0.0 };
-            let written = beta * k_norm * (v[j] - recalled);
+        // Branches on the options would cost more registers than the sums that go unused.
+        let recalled = columns.each_ref().map(|column| decay.factor * k_norm * lane.sum(dot(k, column)));
+        for j in 0..4 {
+            let written = beta * k_norm * (v[j] - if p.delta { recalled[j] } else { 0.0 });
             columns[j] = from_fn(|i| decay.apply(columns[j][i], k[i] * written));
-            p.scale * q_norm * lane.sum(dot(q, &columns[j]))
-        })
+        }
+    }
+
+    /// The outputs in the lane's columns, for its share of a query.
+    #[inline(always)]
+    pub fn read(&self, p: &Params, q: &[f32; E]) -> [f32; 4] {
+        let factor = p.scale * self.inverse_norm(p, q);
+        self.columns.each_ref().map(|column| factor * self.lane.sum(dot(q, column)))
+    }
+
+    #[inline(always)]
+    fn inverse_norm(&self, p: &Params, x: &[f32; E]) -> f32 {
+        let inverse = inverse_norm(self.lane.sum(dot(x, x)));
+        if p.normalize { inverse } else { 1.0 }
     }
 }

@@ -35,7 +35,7 @@ pub use hopper::*;
 pub use mixer::*;
 pub use scan::*;
 pub use schedule::*;
-pub use sequence_split::SequenceSplit;
+pub use sequence_split::{FirstSegments, SequenceSplit};
 
 use crate::arch::{fma, load_global, rsqrt};
 use crate::sequences::Span;
@@ -184,6 +184,11 @@ impl Params {
     /// Whether this launch takes a sequence of so many `tokens`.
     fn takes(&self, tokens: u32) -> bool {
         (self.lengths[0]..=self.lengths[1]).contains(&tokens)
+    }
+
+    /// Whether this launch takes only the short sequences.
+    pub fn is_beside_prefill(&self) -> bool {
+        !self.takes(u32::MAX)
     }
 
     /// Whether a segment's transition is a matrix, and not one factor.

@@ -36,6 +36,6 @@ pub use product::{InFlight, LeftOperand, Matrix, multiply};
 pub use registers::{Acc, Columns, Frag, Limit, Place};
 pub use ring::{Arrivals, Barrier, Full, Ring, Slot, Slots, Stages, init_barriers};
 pub use rows::Rows;
-pub use shared::Tile;
+pub use shared::{Tile, narrow_chunk, widen_chunk};
 pub use stash::{Stash, Words};
 pub use warpgroup::{WARPGROUP, Warpgroup};

@@ -93,6 +93,11 @@ impl<S, const STAGES: usize> Ring<S, STAGES> {
         Slot { stage: &self.stages[stage], barriers: &self.barriers[stage], phase }
     }
 
+    /// The ring's use number `index`, counted over all its stages.
+    pub fn nth(&self, index: u32) -> Slot<'_, S> {
+        self.slot(index % STAGES as u32, index / STAGES as u32)
+    }
+
     /// The stages in turn, for ever. Every role walks its own copy.
     pub fn slots(&self) -> Slots<'_, S, STAGES> {
         Slots { ring: self, stage: 0, phase: 0 }
@@ -137,6 +142,12 @@ impl<'a, S> Slot<'a, S> {
     pub fn wait_full(self) -> Full<'a, S> {
         self.barriers.full.wait(self.phase);
         Full(self)
+    }
+
+    /// The same, in a role that has not seen the stage's previous use. A phase is only a parity, so that use must be over
+    /// first.
+    pub fn wait_full_out_of_turn(self) -> Full<'a, S> {
+        self.wait_empty().0.wait_full()
     }
 
     /// Waits for the producer, and for the warps that prepare the stage.

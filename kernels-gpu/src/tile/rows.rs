@@ -2,7 +2,7 @@
 
 use core::array::from_fn;
 
-use super::{Acc, Frag, Place, Tile};
+use super::{Acc, Frag, Place, Tile, narrow_chunk};
 use crate::arch::{Half, lane_id, load_global, prefetch_l2, rolled, store_global, sync_warp, thread_idx};
 use crate::{FloatType, Tensor, Tier};
 
@@ -50,9 +50,7 @@ impl Rows {
             self.matrix.at([row]) + u64::from(column * size) + u64::from(pass * step) * self.matrix.strides[0]
         };
         let exists = |pass: u32, offset: u32| self.has(row + pass * step, column + offset);
-        let set = |pass: u32, values: [f32; 8]| {
-            corner.set::<[u32; 4]>(pass * step, 0, from_fn(|i| T::pack([values[2 * i], values[2 * i + 1]])));
-        };
+        let set = |pass: u32, values: [f32; 8]| corner.set(pass * step, 0, narrow_chunk::<T>(values));
 
         if self.is_in_chunks() {
             (0..passes).for_each(|pass| corner.copy::<16>(pass * step, 0, address(pass, 2), exists(pass, 0)));
@@ -67,11 +65,14 @@ impl Rows {
                 (0..IN_FLIGHT / 2).for_each(|i| set(first + i as u32, from_fn(|j| fours[2 * i + j / 4][j % 4])));
             }
         } else {
-            for pass in rolled(passes) {
-                let start = address(pass, self.matrix.dtype.size() as u32);
-                set(pass, self.matrix.fetch_in_rows(|i| (start, i as u32, exists(pass, i as u32))).all());
-            }
+            rolled(passes).for_each(|pass| set(pass, self.read_eight(row + pass * step, column)));
         }
+    }
+
+    /// Reads eight neighbours at any alignment, with zeros past the ends.
+    fn read_eight(&self, row: u32, column: u32) -> [f32; 8] {
+        let start = self.matrix.at([row]) + u64::from(column * self.matrix.dtype.size() as u32);
+        self.matrix.fetch_in_rows(|i| (start, i as u32, self.has(row, column + i as u32))).all()
     }
 
     /// Starts bringing its first 64 rows into L2, up to 1024 bytes of each. All the block's `THREADS` threads call this.
@@ -128,6 +129,70 @@ impl Rows {
         let starts = Place::rows().map(|row| self.matrix.at([row]) + u64::from(size * Place::of(0, 0).column()));
         let ends = Place::rows().map(|row| Place::limit(if (row as i32) < self.rows { self.columns } else { 0 }));
         move |at| (starts[at.half()] + u64::from(size * at.column_offset()), at.is_before(ends[at.half()]))
+    }
+}
+
+/// A warp's accesses to the 16 columns from `first_column` on, through the same columns of a tile.
+impl Rows {
+    /// The row and column of the lane's chunk among the first 16 rows. Eight lanes take eight rows, which lie in different
+    /// banks.
+    fn own_chunk(first_column: u32) -> (u32, u32) {
+        (lane_id() / 16 * 8 + lane_id() % 8, first_column + lane_id() / 8 % 2 * 8)
+    }
+
+    /// Loads 16 rows, with zeros past the ends. If they are [in chunks](Self::is_in_chunks), this only starts a `cp.async`.
+    pub fn load_square<T: Half, const COLUMNS: usize>(&self, tile: &Tile<T, 16, COLUMNS>, first_column: u32) {
+        let (row, column) = Self::own_chunk(first_column);
+        if self.is_in_chunks() {
+            tile.corner(row, column).copy::<16>(
+                0,
+                0,
+                self.matrix.at([row]) + u64::from(2 * column),
+                self.has(row, column),
+            );
+        } else {
+            tile.set_chunk(row, column, narrow_chunk::<T>(self.read_eight(row, column)));
+        }
+    }
+
+    /// Stores `values`, which have a row for each of those columns.
+    pub fn store_transposed<T: Half, const ROWS: usize, const COLUMNS: usize>(
+        &self,
+        staging: &Tile<T, ROWS, COLUMNS>,
+        first_column: u32,
+        values: &Acc<ROWS>,
+    ) {
+        if self.is_in_chunks() {
+            let values = values.narrow::<T>();
+            for square in 0..ROWS / 16 {
+                staging.write_on(
+                    Tier::Ampere,
+                    16 * square as u32,
+                    first_column,
+                    &values.part::<16>(square).transposed(),
+                );
+            }
+            sync_warp();
+            let (row, column) = Self::own_chunk(first_column);
+            let start = self.matrix.at([row]) + u64::from(2 * column);
+            for further in (0..ROWS as u32 / 16).map(|square| 16 * square) {
+                let address = start + u64::from(further) * self.matrix.strides[0];
+                store_global(address, staging.chunk(row + further, column), self.has(row + further, column));
+            }
+            return;
+        }
+        let row = Place::of(0, 0).column();
+        let column = first_column + Place::rows()[0];
+        let size = self.matrix.dtype.size() as u32;
+        let start = self.matrix.at([row]) + u64::from(size * column);
+        for group in 0..ROWS / 8 {
+            self.matrix.store::<4>(|i| {
+                let half = i as u32 / 2;
+                let further = 8 * group as u32 + i as u32 % 2;
+                let address = start + u64::from(further) * self.matrix.strides[0] + u64::from(8 * half * size);
+                (address, values[Place::of(i / 2, 2 * group + i % 2)], self.has(row + further, column + 8 * half))
+            });
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Tiles in shared memory, in the layout that TMA writes and `wgmma` reads.
 
+use core::array::from_fn;
 use core::cell::UnsafeCell;
 use core::mem::MaybeUninit;
 use core::ops::Range;
@@ -8,8 +9,17 @@ use super::{Acc, Barrier, Columns, Corner, Frag, Matrix, Place, WARPGROUP, Warpg
 use crate::Tier;
 use crate::arch::{
     Half, PANEL_ROW_BYTES, TensorMap, lane_id, load_matrices, load_shared, shared_address, store_matrices,
-    store_shared, swizzle, sync_warp, tma_load, tma_store,
+    store_shared, swizzle, sync_warp, tma_load, tma_prefetch, tma_store,
 };
+
+/// Rounds eight neighbours to a chunk of 16 bytes.
+pub fn narrow_chunk<T: Half>(values: [f32; 8]) -> [u32; 4] {
+    from_fn(|i| T::pack([values[2 * i], values[2 * i + 1]]))
+}
+
+pub fn widen_chunk<T: Half>(chunk: [u32; 4]) -> [f32; 8] {
+    from_fn(|i| T::unpack(chunk[i / 2])[i % 2])
+}
 
 /// A matrix in shared memory, cut into swizzled panels of `ROWS` rows of 128 bytes.
 #[repr(C, align(1024))]
@@ -46,6 +56,13 @@ impl<T, const ROWS: usize, const COLUMNS: usize> Tile<T, ROWS, COLUMNS> {
     pub fn load_rows(&self, row: u32, map: &TensorMap, origin: [u32; 4], barrier: &Barrier) {
         let offset = row * PANEL_ROW_BYTES;
         self.for_each_panel(origin, |panel, origin| tma_load(panel + offset, map, origin, shared_address(barrier)));
+    }
+
+    /// Starts bringing what [`load`](Self::load) would read into L2.
+    pub fn prefetch(map: &TensorMap, [column, row, outer, outermost]: [u32; 4]) {
+        for panel in 0..COLUMNS as u32 / Self::PANEL_COLUMNS {
+            tma_prefetch(map, [column + panel * Self::PANEL_COLUMNS, row, outer, outermost]);
+        }
     }
 
     /// Starts storing the tile at `origin`.

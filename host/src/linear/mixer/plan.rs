@@ -4,6 +4,7 @@
 use ferrokern_kernels::linear::*;
 
 use super::call::Call;
+use crate::check::MAX_HEAD_DIM;
 use crate::linear::{self, GateSpace, LinearAttention, Rule};
 use crate::planner::Planner;
 use crate::view::optional_param;
@@ -24,7 +25,9 @@ fn plan_decode(call: &Call, out: &View, planner: &mut Planner) -> Result<()> {
     // The kernel makes the rule's inputs itself, so these only lend their shapes.
     let rule = rule(call, &call.op.qkv, [&call.op.a, &call.op.b], Precision::Exact);
     let params = params(call, &rule, &call.op.qkv, [out, out]);
-    let kernel = MIXER_DECODE.get(|kernel| call.value_dim <= kernel.value_dim);
+    let columns = call.group() * call.value_dim.next_power_of_two();
+    let kernel = MIXER_DECODE.find(|kernel| columns <= kernel.columns);
+    let kernel = kernel.unwrap_or_else(|| MIXER_DECODE.get(|kernel| kernel.columns == MAX_HEAD_DIM));
     planner.launch(kernel, &[params.rule.sequences.spans() as usize, call.op.key_heads], (), params)
 }
 
@@ -46,12 +49,15 @@ fn plan_prefill(call: &Call, out: &View, planner: &mut Planner) -> Result<()> {
     // An empty sequence may have to clear its history, so it has a tile too.
     let tiles = params.rule.sequences.tiles(MIXER_TOKENS).max(call.sequences.count);
     planner.launch(&MIXER_CONVOLVE, &[tiles, params.channels.div_ceil(CONVOLVE_CHANNELS) as usize], (), params)?;
-    linear::plan::plan(&rule_call(call, &rule), &[&rule_out], planner)?;
+    let can_fuse = dtype == out.dtype && op.z.has_rows_made_of(16);
+    let fused = can_fuse.then_some(params.norm);
+    let unnormed = linear::plan::plan_before_norm(&rule_call(call, &rule), &[&rule_out], fused, planner)?;
     if precision != asked {
         planner.try_tier(Tier::Ampere, asked, || Err::<(), _>("the mixer's type is f16".into()));
     }
+    let Some(lengths) = unnormed else { return Ok(()) };
     let norm = MIXER_NORM.get(|kernel| call.value_dim <= kernel.value_dim);
-    planner.launch(norm, &[tiles, call.heads], (), params)
+    planner.launch(norm, &[tiles, call.heads], (), MixerParams { rule: Params { lengths, ..params.rule }, ..params })
 }
 
 /// The rule on q, k and v as they lie in `qkv`.
@@ -80,7 +86,7 @@ fn params(call: &Call, rule: &LinearAttention, convolved: &View, [rule_out, out]
         rule: linear::plan::params(&rule_call(call, rule), rule_out, None),
         qkv: op.qkv.param(),
         convolved: convolved.param(),
-        z: op.z.param(),
+        norm: GatedNorm { z: op.z.param(), weight: op.norm_weight.param(), eps: op.eps as f32 },
         out: out.param(),
         a: op.a.param(),
         b: op.b.param(),
@@ -88,11 +94,9 @@ fn params(call: &Call, rule: &LinearAttention, convolved: &View, [rule_out, out]
         conv_state: optional_param(call.conv_state()),
         a_log: op.a_log.param(),
         dt_bias: op.dt_bias.param(),
-        norm_weight: op.norm_weight.param(),
         channels: op.qkv.shape[2] as u32,
         taps: op.conv_weight.shape[1] as u32,
         beta_scale: op.beta_scale as f32,
-        eps: op.eps as f32,
         has_aligned_fours: [&op.qkv, &op.z, rule_out, out].into_iter().all(View::has_aligned_fours),
     }
 }

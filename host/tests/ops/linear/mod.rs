@@ -27,6 +27,7 @@ crate::tests![
     on_ampere_in_segments,
     on_hopper,
     on_hopper_in_segments,
+    on_hopper_with_large_keys,
     two_calls_equal_one,
     exact_takes_any_finite_gate,
     growing_gates_neither_overflow_nor_cancel,
@@ -86,6 +87,11 @@ fn on_hopper_in_segments(device: &Device) {
     for_all(device, 16, cases(setup, prefill_lengths(700..1500, 600), hopper_sizes(1)), holds);
 }
 
+fn on_hopper_with_large_keys(device: &Device) {
+    let sizes = (size(1), size(2), eights(128).prop_map(|more| 128 + more), eights(80)).prop_map_into();
+    for_all(device, 6, cases(hopper_setup(&[DType::BF16]), prefill_lengths(13..200, 70), sizes), holds);
+}
+
 fn one_head_of_q_and_k_may_be_expanded(device: &Device) {
     let setup = Setup::fastest(DType::BF16);
     let inputs = Case { sizes: [1, 3, 64, 64], ..Case::single(setup, 70, 0, Rule::Additive) }.inputs();
@@ -99,14 +105,20 @@ fn one_head_of_q_and_k_may_be_expanded(device: &Device) {
 }
 
 fn every_variant(device: &Device) {
-    for (dtype, channels) in [(DType::BF16, 64), (DType::BF16, 128), (DType::F16, 64), (DType::F16, 128)] {
-        for rule in [Rule::Additive, Rule::Delta] {
-            holds(device, Case::single(Setup::fastest(dtype), 800, channels, rule));
-        }
-    }
-    if device.tier() == Some(Tier::Ampere) {
-        for (dtype, rule) in [(DType::BF16, Rule::Delta), (DType::F16, Rule::Additive)] {
-            holds(device, Case { sizes: [1, 1, 256, 8], ..Case::single(Setup::fastest(dtype), 1500, 0, rule) });
+    let is_ampere = device.tier() == Some(Tier::Ampere);
+    for (dtype, rule) in HALVES.iter().flat_map(|&dtype| [(dtype, Rule::Additive), (dtype, Rule::Delta)]) {
+        let case = |multiprocessors, tokens, [key_dim, value_dim]: [usize; 2]| {
+            let setup = Setup { multiprocessors, ..Setup::fastest(dtype) };
+            holds(device, Case { sizes: [1, 1, key_dim, value_dim], ..Case::single(setup, tokens, 0, rule) });
+        };
+        // Two multiprocessors share a head's columns, and many its segments.
+        case(132, 800, [64, 64]);
+        case(1, 150, [128, 128]);
+        case(2, 300, [128, 128]);
+        case(132, if is_ampere { 800 } else { 1800 }, [128, 72]);
+        // On Hopper the largest keys take their summaries from the Ampere kernel, and f16 its outputs too.
+        if dtype == DType::BF16 && rule == Rule::Delta || dtype == DType::F16 && rule == Rule::Additive && is_ampere {
+            case(132, 1800, [256, 8]);
         }
     }
 }

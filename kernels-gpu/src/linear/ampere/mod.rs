@@ -16,7 +16,7 @@ use super::{CHUNK, ChunkedParams};
 use crate::DType::{BF16, F16};
 use crate::arch::{Half, copy_async_wait, kernel, sync_threads, thread_idx, warp_vote_all};
 use crate::dtype::type_of;
-use crate::tile::{Array, Tile, Warpgroup, Words};
+use crate::tile::{Array, Tile, Warpgroup};
 use crate::{Block, DType};
 
 /// Parameters of the Ampere kernels.
@@ -62,7 +62,7 @@ struct Shared<T, const K: usize, const V: usize, const K_STAGES: usize> {
     v: Tile<T, 64, V>,
     /// D ∘ Q Kᵀ.
     scores: Tile<T, 64, 64>,
-    /// strict(D ∘ K Kᵀ) in f16, and then the inverse of I plus that.
+    /// D ∘ K Kᵀ in f16, and then the inverse.
     inverse: Tile<T, 64, 64>,
     factors: [TokenFactors; K_STAGES],
     places: Places,
@@ -74,6 +74,7 @@ struct Shared<T, const K: usize, const V: usize, const K_STAGES: usize> {
 unsafe impl<T, const K: usize, const V: usize, const K_STAGES: usize> Block for Shared<T, K, V, K_STAGES> {
     const THREADS: u32 = 2 * V as u32;
     const BLOCKS_PER_MULTIPROCESSOR: u32 = if V == 64 { 2 } else { 1 };
+    const DEFERS_GRID_DEPENDENCY_WAIT: bool = true;
 }
 
 impl<T, const K: usize, const V: usize, const K_STAGES: usize> Shared<T, K, V, K_STAGES> {
@@ -99,15 +100,7 @@ fn chunked<
     shared: &Shared<T, K, V, K_STAGES>,
 ) {
     let p = &params.chunked.op;
-    // The votes tell `ptxas` that the control flow is uniform.
-    let found = Work::find::<V>(&params.chunked, p.delta, params.has_output);
-    if warp_vote_all(found.is_none()) {
-        return;
-    }
-    let work = found.unwrap_or(Work::from_words([0; 11]));
-    if warp_vote_all(work.segment.job.slot.is_none()) {
-        return work.clear_output::<V>(p, THREADS);
-    }
+    let Some(work) = Work::start::<V>(&params.chunked, p.delta, params.has_output, THREADS) else { return };
     shared.places.set(params, work, V as u32, THREADS);
     let mut loader = Loader::<THREADS, K_STAGES, IN_FLIGHT>::new(params, &shared.places);
     loader.load_keys(&shared.chunk(0), 0);

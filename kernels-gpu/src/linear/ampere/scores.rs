@@ -29,7 +29,7 @@ pub(super) fn prepare<T: Half, const K: usize, const V: usize, const SHARE: usiz
             let products = times_keys::<T, K, SHARE>(chunk.k, chunk.k, [first_row, first_column], p.key_dim);
             let rows = ScoreRows::read(chunk.factors, first_row);
             let weighted =
-                weigh(&products, first_column, |kk, column| rows.lower(kk, &rows.decay(chunk.factors, column), column));
+                weigh(&products, first_column, |kk, column| rows.lower(kk, &rows.decay(chunk.factors, column)));
             lower.write_on(Tier::Ampere, first_row, first_column, &weighted.narrow());
         }
         sync_threads(2 * V as u32);
@@ -37,7 +37,7 @@ pub(super) fn prepare<T: Half, const K: usize, const V: usize, const SHARE: usiz
     if params.has_output && warpgroup.index == V as u32 / 64 - 1 {
         let products = times_keys::<T, K, 64>(chunk.q, chunk.k, [first_row, 0], p.key_dim);
         let rows = ScoreRows::read(chunk.factors, first_row);
-        let weighted = weigh(&products, 0, |qk, column| rows.scores(qk, &rows.decay(chunk.factors, column), column));
+        let weighted = weigh(&products, 0, |qk, column| rows.scores(qk, &rows.decay(chunk.factors, column)));
         let narrowed = if T::IS_F16 { rows.narrow_scaled(&weighted, chunk.factors) } else { weighted.narrow() };
         scores.write_on(Tier::Ampere, first_row, 0, &narrowed);
     }

@@ -2,16 +2,13 @@
 
 use super::AmpereParams;
 use super::products::{add_step, add_triangular, add_whole};
-use super::tiles::Part;
-use crate::arch::{
-    Half, exp2, fma, inverse_power_of_two, lane_id, load_global, recip, store_global, sync_warp, thread_idx,
-    warp_shuffle_idx,
-};
+use crate::FloatType;
+use crate::arch::{Half, exp2, fma, inverse_power_of_two, lane_id, load_global, recip, thread_idx, warp_shuffle_idx};
+use crate::linear::chunk::part::Part;
 use crate::linear::chunk::state::{StateColumns, Units, finish_output, prediction_errors, start_output, state_update};
 use crate::linear::chunk::{Chunk, Work};
 use crate::linear::{CHUNK, Params, inverse_norm};
-use crate::tile::{Acc, Columns, Major, Place, Rows, Side, Tile, lanes_sum};
-use crate::{FloatType, Tier};
+use crate::tile::{Acc, Columns, Major, Place, Side, Tile, lanes_sum};
 
 /// Where the warp's columns start among the block's.
 fn own_column() -> u32 {
@@ -31,17 +28,16 @@ pub(super) struct Read {
 
 impl<const K: usize> WarpState<K> {
     pub fn load(params: &AmpereParams, work: &Work) -> Self {
-        let columns = StateColumns::new(&params.chunked, work, own_column());
-        Self { state: columns.load_first(&params.chunked, work, params.has_output) }
+        Self { state: StateColumns::new(&params.chunked, *work, own_column()).load_first(params.has_output) }
     }
 
     /// `log_decay` is that of the whole segment. Only the first thread needs it.
     pub fn store(&self, params: &AmpereParams, work: &Work, log_decay: f32) {
-        let columns = StateColumns::new(&params.chunked, work, own_column());
+        let columns = StateColumns::new(&params.chunked, *work, own_column());
         if params.has_output {
-            columns.store_final(&params.chunked, work, &self.state);
+            columns.store_final(&self.state);
         } else {
-            columns.store_summary(&params.chunked, work, &self.state, log_decay);
+            columns.store_summary(&self.state, log_decay);
         }
     }
 
@@ -96,11 +92,12 @@ impl<const K: usize> WarpState<K> {
             let by_queries = if Self::DEFERS_QUERIES { self.times(chunk.q, true) } else { read.by_queries };
             let sums = start_output::<T>((by_queries, read.units), written_units, factors);
             let values = finish_output::<T>(add_triangular(sums, &written, scores), written_units, factors);
-            store_output(out.rows(params, &params.chunked.op.out, first), chunk.v, &values);
+            // The warp has read its own columns of v, so they can stage the outputs.
+            out.rows(&params.chunked.op.out, params.is_aligned, first).store_transposed(chunk.v, own_column(), &values);
         }
 
         let decay = exp2(factors.log_decay.get(CHUNK - 1));
-        let (update, units) = state_update((written, written_units), factors);
+        let (update, units) = state_update((written.widen(), written_units), factors);
         let per_unit = if T::IS_F16 { units.map(inverse_power_of_two) } else { [1.0; 2] };
         let kept = [0, 1].map(|half| read.units[half] * decay * per_unit[half]);
         let decayed = self.state.map(|x, at| x * kept[at.half()]);
@@ -146,38 +143,4 @@ fn unrounded_key<const K: usize>(p: &Params, address: u64, k_factor: f32) -> Col
     let squares = (0..K / 4).map(|slot| key[Place::of(0, slot)]).fold(0.0, |sum, x| fma(x, x, sum));
     let correction = if p.normalize { inverse_norm(lanes_sum::<4>(squares)) * recip(k_factor) } else { 1.0 };
     key.map(|x| x * correction)
-}
-
-/// Stores `values`, which have a row for each of the warp's channels and a column for each token. The warp's own columns
-/// of `v`, which it has read, serve to transpose them.
-fn store_output<T: Half, const V: usize>(out: Rows, v: &Tile<T, 64, V>, values: &Acc<64>) {
-    let first_channel = own_column();
-    if out.is_in_chunks() {
-        let values = values.narrow::<T>();
-        for square in 0..4 {
-            v.write_on(Tier::Ampere, 16 * square as u32, first_channel, &values.part::<16>(square).transposed());
-        }
-        sync_warp();
-        // Eight lanes read a chunk of each of eight tokens, which lie in different banks.
-        let token = lane_id() / 16 * 8 + lane_id() % 8;
-        let channel = first_channel + lane_id() / 8 % 2 * 8;
-        let start = out.matrix.at([token]) + u64::from(2 * channel);
-        for further in (0..4).map(|square| 16 * square) {
-            let address = start + u64::from(further) * out.matrix.strides[0];
-            store_global(address, v.chunk(token + further, channel), out.has(token + further, channel));
-        }
-        return;
-    }
-    let token = Place::of(0, 0).column();
-    let channel = first_channel + Place::rows()[0];
-    let size = out.matrix.dtype.size() as u32;
-    let start = out.matrix.at([token]) + u64::from(size * channel);
-    for group in 0..8 {
-        out.matrix.store::<4>(|i| {
-            let half = i as u32 / 2;
-            let further = 8 * group as u32 + i as u32 % 2;
-            let address = start + u64::from(further) * out.matrix.strides[0] + u64::from(8 * half * size);
-            (address, values[Place::of(i / 2, 2 * group + i % 2)], out.has(token + further, channel + 8 * half))
-        });
-    }
 }

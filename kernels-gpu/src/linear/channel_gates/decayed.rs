@@ -3,58 +3,72 @@
 //! Nothing divides by a gate. The 16 tokens join in blocks of 1, 2, 4 and 8. At each level, the tokens of a later block
 //! have decayed since that block's start, and those of the earlier block beside it up to its end. So the products between
 //! the two are one `mma` on operands that have only shrunk, and every pair of tokens meets at exactly one level.
+//!
+//! Each of those decays sums the logarithms of a run of tokens. The tensor cores do that too, with matrices of ones.
 
 use core::array::from_fn;
 
-use crate::arch::{Bf16, Half, fma, lane_id, mma, warp_shuffle_xor};
+use super::Square;
+use crate::arch::{Bf16, Half, exp2, fma, mma};
 use crate::tile::{Acc, Place, lanes_sum};
 
 /// A thread's four channels of each of its two tokens.
 pub type Values = [[f32; 4]; 2];
 
-/// One token's channels, within its block so far.
-#[derive(Clone, Copy)]
-pub struct Decayed {
-    /// q, times the gates from the block's start up to and with the token's own.
-    pub query: [f32; 4],
-    /// k, times the same.
-    pub recalling: [f32; 4],
-    /// k, times the gates of the block's later tokens.
-    pub writing: [f32; 4],
-    /// The product of all the block's gates.
-    total: [f32; 4],
+const LEVELS: usize = 4;
+
+/// Matrices with a row for each token, and a 1 at the tokens whose gates it takes. In registers, they would be pieced
+/// together again at every use.
+#[repr(C)]
+pub struct Runs {
+    levels: [Square; LEVELS],
+    since_start: Square,
+    until_end: Square,
 }
 
-impl Decayed {
-    fn alone(q: [f32; 4], k: [f32; 4], gate: [f32; 4]) -> Self {
-        Self { query: times(q, gate), recalling: times(k, gate), writing: k, total: gate }
-    }
-
-    /// Joins the block beside this one, whose gates multiply to `other`.
-    fn joined(self, other: [f32; 4], is_later: bool) -> Self {
-        let only_if = |applies: bool, x: [f32; 4]| from_fn(|i| if applies { x[i] * other[i] } else { x[i] });
-        Self {
-            query: only_if(is_later, self.query),
-            recalling: only_if(is_later, self.recalling),
-            writing: only_if(!is_later, self.writing),
-            total: times(self.total, other),
+impl Runs {
+    /// One warp calls this.
+    pub fn init(&self) {
+        let set = |square: &Square, takes: &dyn Fn(u32, u32) -> bool| {
+            square.set(&Acc::from_fn(|at| takes(at.row(), at.column()).into()));
+        };
+        for level in 0..LEVELS {
+            let size = 1 << level;
+            set(&self.levels[level], &|own, other| own ^ other < size && (other <= own) == (own & size != 0));
         }
+        set(&self.since_start, &|own, other| other <= own);
+        set(&self.until_end, &|own, other| other > own);
     }
 }
 
-fn times(a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
-    from_fn(|i| a[i] * b[i])
+/// 16 channels within the whole step.
+pub struct Decayed {
+    /// γ.
+    pub decay: Values,
+    /// γ ∘ Q.
+    pub queries: [Narrowed; 2],
+    /// γ ∘ K.
+    pub recalling: [Narrowed; 2],
+    /// γ_last / γ ∘ K.
+    pub writing: [Narrowed; 2],
 }
 
-pub fn narrow([a, b, c, d]: [f32; 4]) -> [u32; 2] {
-    [Bf16::pack([a, b]), Bf16::pack([c, d])]
+/// Four channels of one token in bf16.
+type Narrowed = [u32; 2];
+
+fn times(x: Values, factors: Values) -> [Narrowed; 2] {
+    from_fn(|half| [0, 2].map(|first| Bf16::pack([first, first + 1].map(|i| x[half][i] * factors[half][i]))))
+}
+
+fn powers_of_two(logs: Acc<16>) -> Values {
+    from_fn(|half| from_fn(|slot| exp2(logs[Place::of(half, slot)])))
 }
 
 /// The products of 8 tokens with 8 earlier keys: the thread's two of A, and then its two of P.
 type Eighth = [f32; 4];
 
 /// Stacks 8 keys on their queries, so that one `mma` serves both.
-fn add_eighth(sums: Eighth, keys: [u32; 2], queries: [u32; 2], earlier: [u32; 2]) -> Eighth {
+fn add_eighth(sums: Eighth, keys: Narrowed, queries: Narrowed, earlier: Narrowed) -> Eighth {
     mma::<Bf16>(sums, [keys[0], queries[0], keys[1], queries[1]], earlier)
 }
 
@@ -62,7 +76,7 @@ fn add_eighth(sums: Eighth, keys: [u32; 2], queries: [u32; 2], earlier: [u32; 2]
 #[derive(Default)]
 pub struct Products {
     /// For each of the three lower levels, those within the first 8 tokens and within the last 8.
-    within: [[Eighth; 2]; 3],
+    within: [[Eighth; 2]; LEVELS - 1],
     /// Those of the last 8 tokens with the first 8.
     across: Eighth,
     /// For each of the thread's tokens, its share of q · q, k · k and q · k.
@@ -70,27 +84,39 @@ pub struct Products {
 }
 
 impl Products {
-    /// Takes in 16 channels, and returns them within the whole step.
+    /// Takes in 16 channels, with the log2 of their gates. A summary needs no `q`.
     #[inline(always)]
-    pub fn add(&mut self, q: Values, k: Values, gates: Values) -> [Decayed; 2] {
-        let [early, late] = [0, 1].map(|half| {
-            let (q, k) = (q[half], k[half]);
-            let pairs = [(q, q), (k, k), (q, k)];
-            self.dots[half] =
-                from_fn(|i| (0..4).fold(self.dots[half][i], |sum, j| fma(pairs[i].0[j], pairs[i].1[j], sum)));
-            let mut token = Decayed::alone(q, k, gates[half]);
-            for level in 0..3 {
-                // Four lanes share a token.
-                let distance = 4 << level;
-                let is_later = lane_id() & distance != 0;
-                let keys = narrow(from_fn(|i| if is_later { token.recalling[i] } else { token.writing[i] }));
-                self.within[level][half] = add_eighth(self.within[level][half], keys, narrow(token.query), keys);
-                token = token.joined(token.total.map(|total| warp_shuffle_xor(total, distance)), is_later);
+    pub fn add(&mut self, runs: &Runs, q: Option<Values>, k: Values, logs: Values) -> Decayed {
+        let levels = runs.levels.each_ref().map(Square::get);
+        let [since_start, until_end] = [&runs.since_start, &runs.until_end].map(Square::get);
+        for half in 0..2 {
+            let add = |sum: f32, a: Values, b: Values| (0..4).fold(sum, |sum, i| fma(a[half][i], b[half][i], sum));
+            let [qq, kk, qk] = self.dots[half];
+            self.dots[half] = [q.map_or(qq, |q| add(qq, q, q)), add(kk, k, k), q.map_or(qk, |q| add(qk, q, k))];
+        }
+        let queries_times = |decay: Values| q.map_or([[0; 2]; 2], |q| times(q, decay));
+
+        // Rounding a logarithm by a share ε moves a decay by ε / e at most, which is less than its operand's own rounding.
+        let logs = Acc::<16>::from_fn(|at| logs[at.half()][at.slot()]);
+        let rounded = logs.narrow::<Bf16>();
+        let by_channel = rounded.transposed();
+        let sums_over = |run| Acc::zero().add_product(run, &by_channel);
+        for level in 0..LEVELS {
+            let decay = powers_of_two(sums_over(&levels[level]));
+            let [queries, keys] = [queries_times(decay), times(k, decay)];
+            if level == LEVELS - 1 {
+                self.across = add_eighth(self.across, keys[1], queries[1], keys[0]);
+            } else {
+                self.within[level] =
+                    from_fn(|half| add_eighth(self.within[level][half], keys[half], queries[half], keys[half]));
             }
-            token
-        });
-        self.across = add_eighth(self.across, narrow(late.recalling), narrow(late.query), narrow(early.writing));
-        [early.joined(late.total, false), late.joined(early.total, true)]
+        }
+
+        // A row of the state may be as large as its decay is small, so that decay needs the rest of the digits.
+        let rest = rounded.widen().map(|rounded, at| logs[at] - rounded).narrow::<Bf16>().transposed();
+        let decay = powers_of_two(sums_over(&since_start).add_product(&since_start, &rest));
+        let writing = times(k, powers_of_two(sums_over(&until_end)));
+        Decayed { decay, queries: queries_times(decay), recalling: times(k, decay), writing }
     }
 
     /// The squared lengths of q and of k, at each of the thread's tokens.

@@ -60,20 +60,22 @@ impl<'a> Inputs<'a> {
         ]
     }
 
-    /// Starts reading the 16 channels from `first` on, of those three.
-    pub fn fetch<const USUAL: bool>(&self, first: u32) -> [Fours<2>; 3] {
+    /// Starts reading the 16 channels from `first` on, of those three. Without `QUERIES`, q is zero.
+    pub fn fetch<const USUAL: bool, const QUERIES: bool>(&self, first: u32) -> [Fours<2>; 3] {
         let count = self.params.chunked.op.key_dim as i32 - (first + own_channel()) as i32;
-        self.rows::<USUAL>().map(|(rows, is_needed)| {
+        let [q, k, gates] = self.rows::<USUAL>();
+        let fetch = |(rows, is_needed): (Tensor<1>, bool)| {
             rows.fetch_fours(USUAL || self.params.has_aligned_fours, |half| {
                 let address = rows.at([8 * half as u32]) + u64::from(first) * rows.dtype.size() as u64;
                 (address, if self.exists(half) & is_needed { count } else { 0 })
             })
-        })
+        };
+        [if QUERIES { fetch(q) } else { Fours::zeros() }, fetch(k), fetch(gates)]
     }
 
     /// Starts bringing the rows of the step that lies so many tokens `further` into L2.
-    pub fn prefetch(&self, further: u32) {
-        let tensors = self.rows::<false>();
+    pub fn prefetch<const USUAL: bool>(&self, further: u32) {
+        let tensors = self.rows::<USUAL>();
         for which in 0..3 {
             let (rows, is_needed) = tensors[which];
             let size = rows.dtype.size() as u32;

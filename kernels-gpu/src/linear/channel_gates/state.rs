@@ -3,60 +3,63 @@
 
 use core::convert::identity;
 
-use super::{ChannelGatesParams, STEP, Shared, Square, Stage};
+use super::{ChannelGatesParams, STEP, Shared, Stage, VALUE_STAGES};
 use crate::Tensor;
-use crate::arch::{Bf16, exp2, fma, lane_id, thread_idx, warp_shuffle_idx, warp_vote_all};
+use crate::arch::{
+    Bf16, copy_async_commit, copy_async_wait, exp2, fma, lane_id, rolled, thread_idx, warp_shuffle_idx, warp_vote_all,
+};
 use crate::linear::chunk::Work;
 use crate::linear::chunk::state::StateColumns;
 use crate::linear::gate::clamped_log2;
 use crate::linear::{Job, Params};
-use crate::tensor::Fetched;
-use crate::tile::{Acc, Frag, Major, Place, Side, lanes_sum};
+use crate::tile::{Acc, Major, Place, Side, lanes_sum};
 
-pub(super) fn advance<const K: usize, const V: usize, const PRODUCERS: usize>(
+pub(super) fn advance<const K: usize, const V: usize, const STAGES: usize>(
     params: &ChannelGatesParams,
-    shared: &Shared<K, V, PRODUCERS>,
+    shared: &Shared<K, V, STAGES>,
     work: &Work,
 ) {
     let p = &params.chunked.op;
     let job = &work.segment.job;
-    let mut state = StateColumns::new(&params.chunked, work, own_column()).load_first::<K>(
-        &params.chunked,
-        work,
-        params.has_output,
-    );
+    let mut state = StateColumns::new(&params.chunked, *work, own_column()).load_first::<K>(params.has_output);
     if warp_vote_all(work.segment.is_first && job.span.len > 0) {
         let gates = (&p.gate, job.channel_gate(p, 0, 0));
         state = map_with_row(p, &state, gates, identity, |x, gate, _| if gate == p.reset_gate { 0.0 } else { x });
     }
 
-    let warp = || WarpColumns::new(p, &shared.work.get());
-    let mut values = warp().fetch_values(p, 0);
+    let values = |step: u32| &shared.values[step as usize % VALUE_STAGES];
+    let load_values = |step: u32| {
+        shared.v.get().rows(&p.v, params.has_aligned_values, step * STEP).load_square(values(step), own_column());
+        copy_async_commit();
+    };
+    rolled(VALUE_STAGES as u32 - 1).for_each(load_values);
     for step in 0..shared.steps() {
-        Shared::<K, V, PRODUCERS>::hand_over(step);
+        copy_async_wait::<{ VALUE_STAGES - 2 }>();
+        Shared::<K, V, STAGES>::hand_over(step);
+        load_values(step + VALUE_STAGES as u32 - 1);
         let stage = shared.stage(step);
         let first = step * STEP;
         if warp_vote_all(stage.is_well_conditioned.get(0) != 0) {
-            let own = values.all();
-            values = warp().fetch_values(p, first + STEP);
-            let out = stage.advance(p, &mut state, &own);
-            if params.has_output {
-                warp().store_output(p, first, &out);
+            let own = values(step).read_transposed(0, own_column()).widen();
+            if !params.has_output {
+                stage.advance::<false>(p, &mut state, own);
+            } else if let Some(out) = stage.advance::<true>(p, &mut state, own) {
+                let rows = shared.out.get().rows(&p.out, params.has_aligned_values, first);
+                rows.store_transposed(values(step), own_column(), &out);
             }
         } else {
-            for row in 0..warp_shuffle_idx(STEP.min(warp().job.span.len - first), 0) {
-                state = stage.advance_in_f32(params, &warp(), &state, first + row);
+            for row in 0..warp_shuffle_idx(STEP.min(shared.work.get().segment.job.span.len - first), 0) {
+                state = stage.advance_in_f32(params, &WarpColumns::new(p, &shared.work.get()), &state, first + row);
             }
-            values = warp().fetch_values(p, first + STEP);
         }
     }
+    copy_async_wait::<0>();
 
-    let work = &shared.work.get();
-    let columns = StateColumns::new(&params.chunked, work, own_column());
+    let columns = StateColumns::new(&params.chunked, shared.work.get(), own_column());
     if params.has_output {
-        columns.store_final(&params.chunked, work, &state);
+        columns.store_final(&state);
     } else {
-        columns.store_summary(&params.chunked, work, &state, 0.0);
+        columns.store_summary(&state, 0.0);
     }
 }
 
@@ -80,38 +83,11 @@ impl WarpColumns {
         let column = self.first + Place::rows()[half];
         (x.at(self.job.value_at(token, column)), token < self.job.span.len && column < self.end)
     }
-
-    /// The same for element `index` of a register tile of the tokens from `first` on. Only the first address needs products.
-    fn tile_place(&self, x: &Tensor<4>, first: u32) -> impl Fn(usize) -> (u64, bool) {
-        let token = first + Place::of(0, 0).column();
-        let starts = [0, 1].map(|half| self.place(x, token, half));
-        let tokens = self.job.span.len as i32 - token as i32;
-        let stride = x.strides[1];
-        move |index| {
-            let at = element(index);
-            let (start, exists) = starts[at.half()];
-            (start + u64::from(at.column_offset()) * stride, exists && (at.column_offset() as i32) < tokens)
-        }
-    }
-
-    fn fetch_values(&self, p: &Params, first: u32) -> Fetched<8> {
-        p.v.fetch(self.tile_place(&p.v, first))
-    }
-
-    fn store_output(&self, p: &Params, first: u32, out: &Acc<16>) {
-        let place = self.tile_place(&p.out, first);
-        p.out.store::<8>(|index| (place(index).0, out[element(index)], place(index).1));
-    }
 }
 
 /// Where the warp's columns start among the block's.
 fn own_column() -> u32 {
     thread_idx() / 32 * 16
-}
-
-/// Numbers a thread's eight elements of a square.
-fn element(index: usize) -> Place {
-    Place::of(index / 4, index % 4)
 }
 
 /// Combines each element of the `state` with its key channel's entry of the row of `x` at `address`, once that is
@@ -146,30 +122,30 @@ fn project<const K: usize>(p: &Params, state: &Acc<K>, row: (&Tensor<4>, u64), f
     sums.map(|sum| factor * lanes_sum::<4>(sum))
 }
 
-fn read_square(square: &Square) -> Frag<Bf16, 16> {
-    Frag::from_squares(|_| square.get_many(4 * lane_id()))
-}
-
 impl<const K: usize> Stage<K> {
-    /// Takes the state to the step's end, and returns the step's outputs.
+    /// Takes the state to the step's end, and returns the step's outputs if the launch has any.
     #[inline(always)]
-    fn advance(&self, p: &Params, state: &mut Acc<K>, values: &[f32; 8]) -> Acc<16> {
+    fn advance<const OUTPUT: bool>(&self, p: &Params, state: &mut Acc<K>, values: Acc<16>) -> Option<Acc<16>> {
         let [keys, queries] = [&self.recalling, &self.queries].map(|tile| tile.fragments(Side::B, Major::K, 0, 0));
         let mut recalled = Acc::<16>::zero();
         let mut read = Acc::<16>::zero();
         for part in 0..K / 16 {
             let square = state.part::<16>(part).narrow::<Bf16>().square(0);
             recalled.accumulate::<Bf16>(0, square, &[keys.read(0, 16 * part as u32)]);
-            read.accumulate::<Bf16>(0, square, &[queries.read(0, 16 * part as u32)]);
+            if OUTPUT {
+                read.accumulate::<Bf16>(0, square, &[queries.read(0, 16 * part as u32)]);
+            }
         }
 
-        let mut written = Acc::<16>::from_fn(|at| values[4 * at.half() + at.slot()]);
+        let mut written = values;
         if p.delta {
             let errors = recalled.map_with(&self.k_factor, 0, |x, factor, at| fma(-x, factor, written[at]));
-            written = Acc::zero().add_product(&errors.narrow(), &read_square(&self.inverse));
+            written = Acc::zero().add_product(&errors.narrow(), &self.inverse.get());
         }
-        let read = read.map_with(&self.q_factor, 0, |x, factor, _| x * factor);
-        let out = read.add_product(&written.narrow(), &read_square(&self.scores));
+        let out = OUTPUT.then(|| {
+            read.map_with(&self.q_factor, 0, |x, factor, _| x * factor)
+                .add_product(&written.narrow(), &self.scores.get())
+        });
 
         let update = written.map_with(&self.weight, 0, |x, weight, _| x * weight).narrow::<Bf16>().square(0);
         let keys = self.writing.fragments(Side::B, Major::Mn, 0, 0);

@@ -22,7 +22,7 @@ pub struct TokenFactors {
     pub k_factor: PerToken,
     /// `q_factor` times γ.
     pub q_decay: PerToken,
-    /// `k_factor` times γ.
+    /// `k_factor` times −γ.
     pub k_decay: PerToken,
     /// D[last, ·] times `k_factor`.
     pub carry: PerToken,
@@ -52,9 +52,10 @@ impl Gates {
 impl TokenFactors {
     /// One warp writes all the factors, as if q and k had unit length.
     pub fn write(&self, p: &Params, delta: bool, Gates { gates, betas, exists }: &Gates) {
+        let [gates, betas] = [gates, betas].map(Fetched::all);
         // Tokens past the end neither decay the state nor add to it.
-        let logs = [0, 1].map(|i| if exists[i] { clamped_log2(gates.get(i), p.log_gates) } else { 0.0 });
-        let betas = [0, 1].map(|i| if p.beta.is_given() { betas.get(i) } else { f32::from(exists[i]) });
+        let logs = [0, 1].map(|i| if exists[i] { clamped_log2(gates[i], p.log_gates) } else { 0.0 });
+        let betas = [0, 1].map(|i| if p.beta.is_given() { betas[i] } else { f32::from(exists[i]) });
         let sum = prefix_sum(logs[0] + logs[1]);
         let logs = [sum - logs[1], sum];
         let last = f32::from_bits(warp_shuffle_idx(sum.to_bits(), 31));
@@ -67,7 +68,7 @@ impl TokenFactors {
         self.q_factor.set_many(own, [p.scale; 2]);
         self.k_factor.set_many(own, [1.0; 2]);
         self.q_decay.set_many(own, logs.map(|log| p.scale * exp2(log)));
-        self.k_decay.set_many(own, logs.map(exp2));
+        self.k_decay.set_many(own, logs.map(|log| -exp2(log)));
         self.carry.set_many(own, [0, 1].map(|i| betas[i] * exp2(last - logs[i])));
     }
 }

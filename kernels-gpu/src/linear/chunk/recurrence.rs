@@ -84,8 +84,8 @@ impl<T: Half, const K: usize, const V: usize> Chunk<'_, T, K, V> {
             let values = columns.map(|column| if has_values { self.v.get(token, column) } else { 0.0 });
             let weight = factors.weight.get(token);
             let written = [0, 1].map(|half| weight * (values[half] - recalled[half]));
-            // Beside the largest state, there are no registers to keep the key.
-            let key = if K > 128 && T::IS_F16 { key(token) } else { first_read };
+            // In f16 there may be no registers to keep the key.
+            let key = if T::IS_F16 { key(token) } else { first_read };
             state = state.map(|x, at| fma(key[at], written[at.half()], gate * x));
 
             if let Some(output) = &output {

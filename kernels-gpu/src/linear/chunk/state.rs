@@ -6,6 +6,7 @@
 use super::factors::TokenFactors;
 use super::{ChunkedParams, Work};
 use crate::arch::{Half, exp2, fma, inverse_power_of_two, load_global, store_global, thread_idx};
+use crate::linear::FirstSegments;
 use crate::tile::{Acc, Columns, Frag, Place, Tile};
 use crate::{FloatType, Tensor};
 
@@ -26,7 +27,7 @@ pub fn prediction_errors<T: Half, const V: usize>(
         let values = v.read_transposed::<16>(16 * part as u32, column);
         let values = if has_values { values } else { Acc::zero().narrow() }.widen();
         let k_decay = Columns::<16>::read(&factors.k_decay, 16 * part as u32);
-        recalled.part(part).map(|x, at| fma(-x * state_units[at.half()], k_decay[at], values[at]))
+        recalled.part(part).map(|x, at| fma(x * state_units[at.half()], k_decay[at], values[at]))
     });
     errors.narrow_scaled(ERROR_SIZE)
 }
@@ -51,9 +52,8 @@ pub fn finish_output<T: Half>(sums: Acc<64>, written_units: Units, factors: &Tok
 }
 
 /// D[last, ·] W, which Kᵀ multiplies into the state.
-pub fn state_update<T: Half>((written, units): (Frag<T, 64>, Units), factors: &TokenFactors) -> (Frag<T, 64>, Units) {
-    let carry = Columns::<64>::read(&factors.carry, 0);
-    written.widen().map(|x, at| x * units[at.half()] * carry[at]).narrow_scaled(1.0)
+pub fn state_update<T: Half>((written, units): (Acc<64>, Units), factors: &TokenFactors) -> (Frag<T, 64>, Units) {
+    written.map_with(&factors.carry, 0, |x, carry, at| x * units[at.half()] * carry).narrow_scaled(1.0)
 }
 
 /// The state in the `units` of its update, so that the two can share an accumulator.
@@ -63,32 +63,21 @@ pub fn in_units<T: Half, const K: usize>(state: Acc<K>, units: Units) -> Acc<K> 
 }
 
 /// The 16 columns of a state in global memory that one warp holds.
-pub struct StateColumns {
-    head: u32,
+pub(in crate::linear) struct StateColumns<'a> {
+    params: &'a ChunkedParams,
+    work: Work,
     first_column: u32,
-    key_dim: u32,
-    /// Columns of the whole state.
-    columns: u32,
 }
 
-impl StateColumns {
+impl<'a> StateColumns<'a> {
     /// The columns from `offset` on, among those of the block's `work`.
-    pub(in crate::linear) fn new(ChunkedParams { op: p, .. }: &ChunkedParams, work: &Work, offset: u32) -> Self {
-        Self {
-            head: work.segment.job.head,
-            first_column: work.first_column + offset,
-            key_dim: p.key_dim,
-            columns: if work.is_transition { p.key_dim } else { p.value_dim },
-        }
+    pub fn new(params: &'a ChunkedParams, work: Work, offset: u32) -> Self {
+        Self { params, work, first_column: work.first_column + offset }
     }
 
     /// The state from which the segment starts.
-    pub(in crate::linear) fn load_first<const K: usize>(
-        &self,
-        ChunkedParams { op: p, split }: &ChunkedParams,
-        work: &Work,
-        has_output: bool,
-    ) -> Acc<K> {
+    pub fn load_first<const K: usize>(&self, has_output: bool) -> Acc<K> {
+        let Self { params: ChunkedParams { op: p, split }, work, .. } = self;
         let segment = &work.segment;
         let is_saved = segment.is_first && segment.later > 0 && split.saved.is_given();
         let (source, slot) = match (has_output, segment.is_first) {
@@ -99,23 +88,30 @@ impl StateColumns {
             }
             _ => (Tensor::absent(), 0),
         };
-        // In each row of the identity, the 1 lies so far from the thread's first column.
-        let ones = Place::rows().map(|row| (self.first_column + row).wrapping_sub(Place::of(0, 0).column()));
-        let identity = |at: Place| f32::from(work.is_transition && ones[at.half()] == at.column_offset());
-        let state = if source.is_given() { self.load(&source, slot) } else { Acc::from_fn(identity) };
+        let state = if source.is_given() { self.load(&source, slot) } else { self.diagonal(work.is_transition.into()) };
         if !has_output && is_saved {
-            self.store(&state, &split.saved, segment.boundary);
+            self.store_in_workspace(&state, &split.saved, segment.boundary);
         }
         state
     }
 
-    /// Stores the state at the end of a sequence, if that is wanted.
-    pub(in crate::linear) fn store_final<const K: usize>(&self, params: &ChunkedParams, work: &Work, state: &Acc<K>) {
-        if work.segment.later == 0 && params.op.final_state.is_given() {
-            let states = &params.op.final_state;
-            let slot = work.segment.job.slot.unwrap_or(0);
+    /// Its columns of the identity times `value`.
+    pub fn diagonal<const K: usize>(&self, value: f32) -> Acc<K> {
+        // In each row, the diagonal lies so far from the thread's first column.
+        let offsets = Place::rows().map(|row| (self.first_column + row).wrapping_sub(Place::of(0, 0).column()));
+        Acc::from_fn(|at| if offsets[at.half()] == at.column_offset() { value } else { 0.0 })
+    }
+
+    /// Stores the state at the end of a sequence, if that is wanted, or at the boundary of a first segment that ran early.
+    pub fn store_final<const K: usize>(&self, state: &Acc<K>) {
+        let Self { params, work, .. } = self;
+        let is_early = params.split.first_segments == FirstSegments::Only;
+        if is_early || work.segment.later == 0 && params.op.final_state.is_given() {
+            let last = (params.op.final_state, work.segment.job.slot.unwrap_or(0));
+            let (ref states, slot) = if is_early { (params.split.states, work.segment.boundary) } else { last };
             if states.dtype == FloatType::F32 {
-                return self.store(state, states, slot);
+                let place = self.places(states, slot);
+                return state.for_each(|x, at| store_global(place(at).0, x, place(at).1));
             }
             let place = self.places(&states.pinned(), slot);
             state.for_each(|x, at| store_global(place(at).0, states.narrow_pair([x, 0.0]) as u16, place(at).1));
@@ -123,24 +119,22 @@ impl StateColumns {
     }
 
     /// Stores a segment's contribution or its transition. A transition that is no matrix is only the decay.
-    pub(in crate::linear) fn store_summary<const K: usize>(
-        &self,
-        ChunkedParams { op: p, split }: &ChunkedParams,
-        work: &Work,
-        state: &Acc<K>,
-        log_decay: f32,
-    ) {
+    pub fn store_summary<const K: usize>(&self, state: &Acc<K>, log_decay: f32) {
+        let Self { params: ChunkedParams { op: p, split }, work, .. } = self;
         let boundary = work.segment.boundary;
-        self.store(state, &if work.is_transition { split.transitions } else { split.states }, boundary);
+        self.store_in_workspace(state, &if work.is_transition { split.transitions } else { split.states }, boundary);
         let keeps_decay = !p.has_transition_matrices() && self.first_column == 0 && thread_idx() == 0;
-        store_global(split.transitions.at([boundary, self.head, 0, 0]), exp2(log_decay), keeps_decay);
+        store_global(split.transitions.at([boundary, work.segment.job.head, 0, 0]), exp2(log_decay), keeps_decay);
     }
 
     /// What gives the address of each of the thread's elements in a `slot`, and whether it exists.
     fn places(&self, states: &Tensor<4>, slot: u32) -> impl Fn(Place) -> (u64, bool) + use<> {
+        let p = &self.params.op;
+        let all_columns = if self.work.is_transition { p.key_dim } else { p.value_dim };
         let columns = Place::rows().map(|row| self.first_column + row);
-        let starts = columns.map(|column| states.at([slot, self.head, Place::of(0, 0).column(), column]));
-        let ends = columns.map(|column| Place::limit(if column < self.columns { self.key_dim as i32 } else { 0 }));
+        let starts =
+            columns.map(|column| states.at([slot, self.work.segment.job.head, Place::of(0, 0).column(), column]));
+        let ends = columns.map(|column| Place::limit(if column < all_columns { p.key_dim as i32 } else { 0 }));
         let stride = states.strides[2];
         move |at| {
             (starts[at.half()].wrapping_add(u64::from(at.column_offset()) * stride), at.is_before(ends[at.half()]))
@@ -156,9 +150,14 @@ impl StateColumns {
         Acc::from_fn(|at| states.widen_pair(load_global::<u16>(place(at).0, place(at).1).into())[0])
     }
 
-    /// `states` is in f32, as the workspace is.
-    fn store<const K: usize>(&self, state: &Acc<K>, states: &Tensor<4>, slot: u32) {
-        let place = self.places(states, slot);
-        state.for_each(|x, at| store_global(place(at).0, x, place(at).1));
+    /// The workspace is in f32, with each column's channels contiguous and padded to whole pairs.
+    fn store_in_workspace<const K: usize>(&self, state: &Acc<K>, states: &Tensor<4>, slot: u32) {
+        let [slots, heads, _, columns] = states.strides;
+        let place = self.places(&Tensor { strides: [slots, heads, 4, columns], ..*states }, slot);
+        // Pairs tie registers to each other, which beside the largest state makes `ptxas` spill.
+        if K > 128 {
+            return state.for_each(|x, at| store_global(place(at).0, x, place(at).1));
+        }
+        state.for_each_pair(|pair, at| store_global(place(at).0, pair, place(at).1));
     }
 }

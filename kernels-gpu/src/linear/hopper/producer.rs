@@ -4,36 +4,55 @@
 
 use super::{ChunkedMaps, Stage, origin};
 use crate::arch::{Half, lane_id};
-use crate::linear::chunk::Work;
+use crate::linear::chunk::StashedWork;
 use crate::linear::chunk::factors::Gates;
 use crate::linear::{CHUNK, Params};
-use crate::tile::Ring;
+use crate::tile::{Ring, Tile};
 
-pub(super) fn load<T: Half, const K: usize, const STAGES: usize, const DELTA: bool, const OUTPUT: bool>(
+pub(super) fn load<
+    T: Half,
+    const K: usize,
+    const V: usize,
+    const MATRICES: usize,
+    const STAGES: usize,
+    const OUTPUT: bool,
+>(
     maps: &ChunkedMaps,
     p: &Params,
-    ring: &Ring<Stage<T, K>, STAGES>,
-    work: &Work,
+    ring: &Ring<Stage<T, K, V, MATRICES>, STAGES>,
+    work: &StashedWork,
+    tokens: u32,
     (warp, warps): (u32, u32),
 ) {
-    let job = &work.segment.job;
-    for chunk in (warp..job.span.len.div_ceil(CHUNK)).step_by(warps as usize) {
+    for chunk in (warp..tokens.div_ceil(CHUNK)).step_by(warps as usize) {
         let first = chunk * CHUNK;
-        let gates = Gates::fetch(p, job, first);
-        let stage = ring.slot(chunk % STAGES as u32, chunk / STAGES as u32).wait_empty();
+        let gates = Gates::fetch(p, &work.get().segment.job, first);
+        let stage = ring.nth(chunk).wait_empty();
         if lane_id() == 0 {
-            let tiles = 1 + usize::from(OUTPUT) + usize::from(!work.is_transition);
-            let barrier = stage.full_barrier().expect(tiles * size_of_val(&stage.k));
+            let work = work.get();
+            let job = &work.segment.job;
+            let bytes = (1 + usize::from(OUTPUT)) * size_of_val(&stage.k) + size_of_val(&stage.v);
+            let barrier = stage.full_barrier().expect(bytes);
             let keys = origin(job.key_at(p, first, 0));
             stage.k.load(&maps.k, keys, barrier);
             if OUTPUT {
                 stage.q.load(&maps.q, keys, barrier);
             }
-            if !work.is_transition {
-                stage.v.load(&maps.v, origin(job.value_at(first, work.first_column)), barrier);
-            }
+            stage.v.load(&maps.v, origin(job.value_at(first, work.first_column)), barrier);
         }
-        stage.factors.write(p, DELTA, &gates);
+        stage.factors.write(p, Stage::<T, K, V, MATRICES>::DELTA, &gates);
         stage.mark_full();
+        // With so few columns a block is paced by the way of a stage through its three roles, which a hit in L2 shortens.
+        let ahead = first + STAGES as u32 * CHUNK;
+        if V < K && lane_id() == 0 && ahead < tokens {
+            let work = work.get();
+            let job = &work.segment.job;
+            // The blocks that share these keys run side by side, so one asks for all.
+            if work.first_column == 0 && job.head.is_multiple_of(p.group.max(1)) {
+                Tile::<T, 64, K>::prefetch(&maps.k, origin(job.key_at(p, ahead, 0)));
+                Tile::<T, 64, K>::prefetch(&maps.q, origin(job.key_at(p, ahead, 0)));
+            }
+            Tile::<T, 64, V>::prefetch(&maps.v, origin(job.value_at(ahead, work.first_column)));
+        }
     }
 }

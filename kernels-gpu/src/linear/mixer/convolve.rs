@@ -4,7 +4,7 @@ use core::array::from_fn;
 
 use super::{Convolution, MAX_TAPS, MIXER_TOKENS, MixerParams, convolved};
 use crate::Block;
-use crate::arch::{block_idx, kernel, store_global, thread_idx};
+use crate::arch::{block_idx, kernel, prefetch_l2, store_global, thread_idx};
 use crate::linear::Job;
 
 /// Channels that a block takes.
@@ -38,12 +38,25 @@ fn convolve(_: &(), params: &MixerParams, _: &Shared) {
     let convolution = Convolution::new(params, &job, slot);
     let channel = part * CONVOLVE_CHANNELS + 4 * thread_idx();
     if first < end {
+        prefetch(params, &job, part * CONVOLVE_CHANNELS, [first, end]);
         slide(&convolution, channel, first, end);
         store_gates(params, &job, [first, end], [part, parts]);
     }
     // Only a sequence's first tile reaches back into the history, so that one may replace it.
     if first == 0 {
         (0..4).for_each(|i| convolution.keep_history(channel + i));
+    }
+}
+
+/// Starts bringing the block's tile into L2. A thread has too few registers to keep memory busy with its own loads.
+fn prefetch(params: &MixerParams, job: &Job, first_channel: u32, [first, end]: [u32; 2]) {
+    let qkv = &params.qkv;
+    let start = qkv.at([job.span.row, job.span.start + first, first_channel]);
+    let bytes = (params.channels - first_channel).min(CONVOLVE_CHANNELS) * qkv.dtype.size() as u32;
+    // Sixteen lanes take a row, with a line each.
+    let offset = thread_idx() % 16 * 128;
+    for row in (0..MIXER_TOKENS).step_by(Shared::THREADS as usize / 16).map(|row| row + thread_idx() / 16) {
+        prefetch_l2(start + u64::from(row) * qkv.strides[1] + u64::from(offset), offset < bytes && first + row < end);
     }
 }
 
@@ -79,7 +92,7 @@ fn store_gates(params: &MixerParams, job: &Job, [first, end]: [u32; 2], [part, p
         (part * Shared::THREADS + thread_idx()..(end - first) * p.heads).step_by((parts * Shared::THREADS) as usize)
     {
         let index = [job.span.row, job.span.start + first + entry / p.heads, entry % p.heads];
-        let [gate, beta] = params.fetch_gates(index)();
+        let [gate, beta] = params.fetch_gates(index, true)();
         store_global(p.gate.at(index), gate, true);
         store_global(p.beta.at(index), beta, true);
     }

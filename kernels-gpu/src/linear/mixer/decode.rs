@@ -1,7 +1,8 @@
 //! The whole mixer in one launch, for a few tokens a sequence.
 //!
-//! The heads of a group share their q and k, whose history is updated in place. So one block takes the whole group, a head
-//! at a time.
+//! The heads of a group share their q and k, whose history is updated in place. So one block takes the whole group, as many
+//! heads at a time as its warps hold. Besides its part of a state, a thread has a channel to convolve, and some have an output
+//! to normalize or a head's gates to find. A lone step is bound by latency, so all of its loads start before any is used.
 
 use core::array::from_fn;
 
@@ -9,8 +10,8 @@ use super::{Convolution, MAX_TAPS, MixerParams, convolved};
 use crate::Block;
 use crate::arch::{block_idx, kernel, lane_id, sync_threads, thread_idx};
 use crate::linear::gate::Decay;
-use crate::linear::lane_state::{Lane, LaneState, Token};
-use crate::linear::{Job, Params, dot, key_channel};
+use crate::linear::lane_state::{FetchedState, Lane, Token};
+use crate::linear::{Job, dot, key_channel};
 use crate::tile::{Array, lanes_sum};
 
 /// The largest K.
@@ -19,126 +20,229 @@ pub const MIXER_DECODE_KEY_DIM: usize = 128;
 const KEYS: u32 = MIXER_DECODE_KEY_DIM as u32;
 /// Key channels that a lane holds.
 const E: usize = MIXER_DECODE_KEY_DIM / 8;
+/// The columns of a warp.
+const WARP_COLUMNS: u32 = 16;
+const MOST_WARPS: usize = 16;
+const MOST_COLUMNS: usize = MOST_WARPS * WARP_COLUMNS as usize;
 
 /// Settings of [`MIXER_DECODE`].
 pub struct MixerDecodeSettings {
-    /// The largest V.
-    pub value_dim: usize,
+    /// The columns that a block holds at a time: the largest V.
+    pub columns: usize,
 }
 
 kernel! {
     /// A block for each sequence and key head. Sizes and states are as for `LINEAR_DECODE`, and the rule's output is the
     /// mixer's.
     pub static MIXER_DECODE: General<(), MixerParams> =
-        |S: MixerDecodeSettings| decode::<{ S.value_dim }, { 2 * MIXER_DECODE_KEY_DIM + S.value_dim }, { 256 / S.value_dim }>;
-    MIXER_DECODE_128 { value_dim: 128 }
-    MIXER_DECODE_256 { value_dim: 256 }
+        |S: MixerDecodeSettings| decode::<{ S.columns as u32 }, { MOST_COLUMNS / S.columns }>;
+    MIXER_DECODE_128 { columns: 128 }
+    MIXER_DECODE_256 { columns: 256 }
 }
 
 #[repr(C)]
-struct Shared<const V: usize, const CHANNELS: usize> {
-    /// One head's q, k and v of one token.
-    channels: Array<f32, CHANNELS>,
-    /// Each warp's sum of the squares of its outputs.
-    squares: Array<f32, 16>,
+struct Shared<const COLUMNS: u32> {
+    /// One token's v in the block's columns, and then its q and k.
+    channels: Array<f32, { MOST_COLUMNS + 2 * MIXER_DECODE_KEY_DIM }>,
+    /// For each warp, its head's decay and beta.
+    gates: Array<[f32; 4], MOST_WARPS>,
+    /// The rule's outputs.
+    outputs: Array<f32, MOST_COLUMNS>,
+    /// Each warp's sum of their squares.
+    squares: Array<f32, MOST_WARPS>,
 }
 
 // SAFETY: it holds only shared cells.
-unsafe impl<const V: usize, const CHANNELS: usize> Block for Shared<V, CHANNELS> {
-    const THREADS: u32 = 2 * V as u32;
-    const BLOCKS_PER_MULTIPROCESSOR: u32 = 256 / V as u32;
+unsafe impl<const COLUMNS: u32> Block for Shared<COLUMNS> {
+    const THREADS: u32 = 32 * COLUMNS / WARP_COLUMNS;
+    const BLOCKS_PER_MULTIPROCESSOR: u32 = MOST_COLUMNS as u32 / COLUMNS;
 }
 
-/// The channel of qkv that a head has at this `index` of [`Shared::channels`]. It is past C if there is none.
-fn channel_of(p: &Params, head: u32, index: u32) -> u32 {
-    let key_channels = p.heads / p.group.max(1) * p.key_dim;
-    let (first, own, len) = match index / KEYS {
-        part @ (0 | 1) => (part * key_channels + head / p.group.max(1) * p.key_dim, index % KEYS, p.key_dim),
-        _ => (2 * key_channels + head * p.value_dim, index - 2 * KEYS, p.value_dim),
-    };
-    if own < len { first + own } else { u32::MAX }
+/// The heads that the block holds at one time. Each takes a power of two of its columns.
+#[derive(Clone, Copy)]
+struct Round {
+    /// The sequence, with the first of those heads.
+    job: Job,
+    key_head: u32,
+    /// The group's heads from that one on.
+    heads: u32,
+    log2_width: u32,
+}
+
+impl Round {
+    /// The head and the value channel of one of the block's columns. The channel is past V if there is no such head.
+    fn locate(&self, column: u32) -> (Job, u32) {
+        let (index, channel) = (column >> self.log2_width, column % (1 << self.log2_width));
+        (
+            Job { head: self.job.head + index, ..self.job },
+            if index < self.heads { channel } else { MOST_COLUMNS as u32 },
+        )
+    }
+
+    /// The channel of qkv at this `index` of [`Shared::channels`], in a block of so many `columns`. It is past C if there is
+    /// none.
+    fn channel(&self, params: &MixerParams, columns: u32, index: u32) -> u32 {
+        let p = &params.rule;
+        let key_channels = (params.channels - p.heads * p.value_dim) / 2;
+        let (first, own, len) = match index.checked_sub(columns) {
+            Some(index) if index >= 2 * KEYS => (0, 0, 0),
+            Some(index) => (index / KEYS * key_channels + self.key_head * p.key_dim, index % KEYS, p.key_dim),
+            None => {
+                let (job, channel) = self.locate(index);
+                (2 * key_channels + job.head * p.value_dim, channel, p.value_dim)
+            }
+        };
+        if own < len { first + own } else { u32::MAX }
+    }
 }
 
 /// A thread convolves so many `TURNS` of channels.
-fn decode<const V: usize, const CHANNELS: usize, const TURNS: usize>(
-    _: &(),
-    params: &MixerParams,
-    shared: &Shared<V, CHANNELS>,
-) {
+fn decode<const COLUMNS: u32, const TURNS: usize>(_: &(), params: &MixerParams, shared: &Shared<COLUMNS>) {
     let p = &params.rule;
-    let threads = Shared::<V, CHANNELS>::THREADS;
     let key_heads = (p.heads / p.group.max(1)).max(1);
-    let first_head = block_idx() % key_heads * p.group;
-    let heads = first_head..first_head + p.group;
-    let sequence = p.job(block_idx() / key_heads, first_head);
-    let lane = Lane::new(p, thread_idx() / 32 * 16);
-    let Some(slot) = sequence.slot else {
-        return heads.for_each(|head| lane.clear_output(p, &Job { head, ..sequence }));
-    };
-    let convolution = Convolution::new(params, &sequence, slot);
-
-    for head in heads.clone() {
-        let job = Job { head, ..sequence };
-        let mut state = LaneState::<E>::load(p, &job, lane, slot);
-        for token in 0..job.span.len {
-            let gates = params.fetch_gates(job.gate_at(token));
-            shared.convolve::<TURNS>(&convolution, head, token);
-            let [gate, beta] = gates();
-            sync_threads(threads);
-            let out = state.advance(p, &shared.read_token(lane, Decay::from_gate(gate, true), beta));
-            shared.store_normed(params, &job, lane, token, out);
-        }
-        state.store(p, &job, slot);
+    let key_head = block_idx() % key_heads;
+    let job = p.job(block_idx() / key_heads, key_head * p.group);
+    let log2_width = p.value_dim.max(WARP_COLUMNS).next_power_of_two().trailing_zeros();
+    let at_once = COLUMNS >> log2_width;
+    let mut round = Round { job, key_head, heads: p.group, log2_width };
+    // The usual step gets a copy with no loops. Out of those, the compiler hoists more than the registers hold.
+    if job.span.len == 1 && round.heads <= at_once {
+        round.job.span.len = 1;
+        return shared.run::<TURNS>(params, &round, true);
     }
-
-    // The last token's barriers follow every read of the history.
-    for head in heads {
-        let first = if head == first_head { 0 } else { 2 * KEYS };
-        for index in (first + thread_idx()..CHANNELS as u32).step_by(threads as usize) {
-            convolution.keep_history(channel_of(p, head, index));
+    loop {
+        shared.run::<TURNS>(params, &round, round.heads <= at_once);
+        if round.heads <= at_once {
+            break;
         }
+        round.job.head += at_once;
+        round.heads -= at_once;
     }
 }
 
-impl<const V: usize, const CHANNELS: usize> Shared<V, CHANNELS> {
+impl<const COLUMNS: u32> Shared<COLUMNS> {
+    /// Takes a `round`'s heads through all the tokens. Only the last round may replace the history of q and k.
     #[inline(always)]
-    fn convolve<const TURNS: usize>(&self, convolution: &Convolution, head: u32, token: u32) {
+    fn run<const TURNS: usize>(&self, params: &MixerParams, round: &Round, is_last_round: bool) {
+        let p = &params.rule;
+        let warp_column = thread_idx() / 32 * WARP_COLUMNS;
+        let (job, first_column) = round.locate(warp_column);
+        let lane = Lane::new(p, first_column);
+        let own_column = warp_column + lane.column % WARP_COLUMNS;
+        let Some(slot) = job.slot else { return lane.clear_output(p, &job) };
+        let convolution = Convolution::new(params, &round.job, slot);
+
+        let fetched = FetchedState::<E>::new(p, &job, lane, slot);
+        let mut output_factors = self.prepare::<TURNS>(&convolution, round, 0, is_last_round);
+        fetched.run(p, |mut state| {
+            for token in 0.. {
+                if token < job.span.len {
+                    state.advance(p, &self.read_token(lane, own_column));
+                    self.set_outputs(lane, own_column, state.read(p, &self.read_key_channels(lane, COLUMNS)));
+                }
+                let is_last = token + 1 >= job.span.len;
+                if is_last {
+                    state.store(p, &job, slot);
+                }
+                sync_threads(Self::THREADS);
+                if token < job.span.len {
+                    self.store_normed(params, round, token, output_factors);
+                }
+                if is_last {
+                    break;
+                }
+                output_factors = self.prepare::<TURNS>(&convolution, round, token + 1, is_last_round);
+            }
+        });
+    }
+
+    /// Fills `channels` and `gates` for a `token`, and returns the norm's weight and z in the thread's column. All the block's
+    /// threads call this.
+    #[inline(always)]
+    fn prepare<const TURNS: usize>(
+        &self,
+        convolution: &Convolution,
+        round: &Round,
+        token: u32,
+        is_last_round: bool,
+    ) -> [f32; 2] {
+        let params = convolution.params;
+        let p = &params.rule;
+        let tokens = round.job.span.len;
         let indices: [u32; TURNS] = from_fn(|turn| turn as u32 * Self::THREADS + thread_idx());
-        let channels = indices.map(|index| channel_of(&convolution.params.rule, head, index));
+        let channels = indices.map(|index| round.channel(params, COLUMNS, index));
         let taps = channels.map(|channel| convolution.fetch_taps(channel));
-        let inputs = channels.map(|channel| convolution.fetch_before::<MAX_TAPS>(channel, token + 1));
+        // An empty sequence still has to clear a history that it does not have.
+        let inputs = channels.map(|channel| convolution.fetch_before::<MAX_TAPS>(channel, tokens.min(token + 1)));
+
+        let (job, channel) = round.locate(thread_idx());
+        let has_output = thread_idx() < COLUMNS && channel < p.value_dim && token < tokens;
+        let norm = &params.norm;
+        let weight = norm.weight.fetch::<1>(|_| (norm.weight.at([channel]), has_output));
+        let z = norm.z.fetch::<1>(|_| (norm.z.at(job.value_at(token, channel)), has_output));
+        // The last warp, which has no outputs, finds each warp's gates.
+        let gates = (thread_idx() >= Self::THREADS - 32).then(|| {
+            let (job, channel) = round.locate(lane_id() * WARP_COLUMNS);
+            params.fetch_gates(job.gate_at(token), channel < MOST_COLUMNS as u32 && token < tokens)
+        });
+
         for turn in 0..TURNS {
-            if indices[turn] < CHANNELS as u32 {
-                self.channels.set(indices[turn], convolved(taps[turn](), inputs[turn]()));
+            let inputs @ [_, newer @ ..] = inputs[turn]();
+            if indices[turn] < COLUMNS + 2 * KEYS {
+                self.channels.set(indices[turn], convolved(taps[turn](), inputs));
+            }
+            if token + 1 >= tokens && (is_last_round || indices[turn] < COLUMNS) {
+                convolution.store_history(channels[turn], newer);
             }
         }
+        if let Some([gate, beta]) = gates.map(|wait| wait()).filter(|_| lane_id() < Self::THREADS / 32) {
+            let Decay { factor, change } = Decay::from_gate(gate, true);
+            self.gates.set(lane_id(), [factor, change, beta, 0.0]);
+        }
+        sync_threads(Self::THREADS);
+        [weight.get(0), z.get(0)]
+    }
+
+    /// The lane's four values start at the block's `column`.
+    #[inline(always)]
+    fn read_token(&self, lane: Lane, column: u32) -> Token<E> {
+        let [factor, change, beta, _] = self.gates.get(thread_idx() / 32);
+        let k = self.read_key_channels(lane, COLUMNS + KEYS);
+        Token { k, v: self.channels.get_many(column), decay: Decay { factor, change }, beta }
+    }
+
+    /// The lane's share of q or of k, which starts at this index of `channels`.
+    #[inline(always)]
+    fn read_key_channels(&self, lane: Lane, first: u32) -> [f32; E] {
+        let fours: [[f32; 4]; E / 4] =
+            from_fn(|four| self.channels.get_many(first + key_channel(lane.index, 4 * four)));
+        from_fn(|i| fours[i / 4][i % 4])
     }
 
     #[inline(always)]
-    fn read_token(&self, lane: Lane, decay: Decay, beta: f32) -> Token<E> {
-        let [q, k] = [0, KEYS].map(|first| {
-            let fours: [[f32; 4]; E / 4] =
-                from_fn(|four| self.channels.get_many(first + key_channel(lane.index, 4 * four)));
-            from_fn(|i| fours[i / 4][i % 4])
-        });
-        Token { q, k, v: self.channels.get_many(2 * KEYS + lane.column), decay, beta }
-    }
-
-    /// Stores the gated norm of the lane's four outputs. All the block's threads call this.
-    #[inline(always)]
-    fn store_normed(&self, params: &MixerParams, job: &Job, lane: Lane, token: u32, out: [f32; 4]) {
-        let p = &params.rule;
-        let exists = lane.column < p.value_dim;
-        let z = params.z.fetch_in_rows::<4>(|i| (params.z.at(job.value_at(token, lane.column)), i as u32, exists));
-        let weights =
-            params.norm_weight.fetch_in_rows::<4>(|i| (params.norm_weight.at([lane.column]), i as u32, exists));
+    fn set_outputs(&self, lane: Lane, column: u32, out: [f32; 4]) {
         // Eight lanes hold each column.
         let in_warp = lanes_sum::<32>(dot(&out, &out)) / 8.0;
+        if lane.index == 0 {
+            self.outputs.set_many(column, out);
+        }
         if lane_id() == 0 {
             self.squares.set(thread_idx() / 32, in_warp);
         }
-        sync_threads(Self::THREADS);
-        let squares = (0..V as u32 / 16).map(|warp| self.squares.get(warp)).sum();
-        lane.store_output(p, job, token, params.gated_norm(out, squares, weights.all(), z.all()));
+    }
+
+    /// The first threads each store the gated norm of one output.
+    #[inline(always)]
+    fn store_normed(&self, params: &MixerParams, round: &Round, token: u32, [weight, z]: [f32; 2]) {
+        let p = &params.rule;
+        if thread_idx() < COLUMNS {
+            // Sixteen lanes share a head, and each brings one of the block's warps.
+            let warp = lane_id() % MOST_WARPS as u32;
+            let is_own = (warp * WARP_COLUMNS) >> round.log2_width == thread_idx() >> round.log2_width;
+            let squares = lanes_sum::<{ MOST_WARPS as u32 }>(if is_own { self.squares.get(warp) } else { 0.0 });
+            let [normed] = params.norm.apply(p, [self.outputs.get(thread_idx())], squares, [weight], [z]);
+            let (job, channel) = round.locate(thread_idx());
+            p.out.store::<1>(|_| (p.out.at(job.value_at(token, channel)), normed, channel < p.value_dim));
+        }
     }
 }

@@ -34,8 +34,8 @@ pub struct MixerParams {
     pub qkv: Tensor<3>,
     /// In a prefill, `[B, S, C]`: the rule's q, k and v together, in rows that are aligned and padded to four elements.
     pub convolved: Tensor<3>,
-    /// `[B, S, H, V]`.
-    pub z: Tensor<4>,
+    /// The last step.
+    pub norm: GatedNorm,
     /// `[B, S, H, V]`. It may be the rule's too.
     pub out: Tensor<4>,
     /// `[B, S, H]`.
@@ -50,18 +50,46 @@ pub struct MixerParams {
     pub a_log: Tensor<1>,
     /// `[H]`.
     pub dt_bias: Tensor<1>,
-    /// `[V]`.
-    pub norm_weight: Tensor<1>,
     /// C.
     pub channels: u32,
     /// W.
     pub taps: u32,
     /// Multiplies beta.
     pub beta_scale: f32,
-    /// Is added to the norm's mean square.
-    pub eps: f32,
     /// Whether the rows of qkv, z and both outputs are made of whole, aligned runs of four elements.
     pub has_aligned_fours: bool,
+}
+
+/// The gated RMS norm of each head's outputs.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct GatedNorm {
+    /// `[B, S, H, V]`.
+    pub z: Tensor<4>,
+    /// `[V]`.
+    pub weight: Tensor<1>,
+    /// Is added to the mean square.
+    pub eps: f32,
+}
+
+impl GatedNorm {
+    /// For a launch that has none.
+    pub fn absent() -> Self {
+        Self { z: Tensor::absent(), weight: Tensor::absent(), eps: 0.0 }
+    }
+
+    /// The norm of some of a head's outputs, all of whose `squares` are summed.
+    pub(super) fn apply<const N: usize>(
+        &self,
+        p: &Params,
+        out: [f32; N],
+        squares: f32,
+        weights: [f32; N],
+        z: [f32; N],
+    ) -> [f32; N] {
+        let factor = rsqrt(fma(squares, recip(p.value_dim as f32), self.eps));
+        from_fn(|i| out[i] * factor * weights[i] * silu(z[i]))
+    }
 }
 
 /// The convolution of one sequence that is no padding.
@@ -108,16 +136,22 @@ impl<'a> Convolution<'a> {
         move || from_fn(|index| own.get(index) + kept.get(index))
     }
 
-    /// Leaves a channel's last inputs in `conv_state`, once no thread reads the earlier ones.
+    /// Leaves a channel's last inputs in `conv_state`, once no other thread reads the earlier ones.
     fn keep_history(&self, channel: u32) {
-        let MixerParams { conv_state, channels, taps, .. } = self.params;
-        if conv_state.is_given() {
-            let inputs = self.fetch_before::<{ MAX_TAPS - 1 }>(channel, self.job.span.len)();
-            conv_state.store::<{ MAX_TAPS - 1 }>(|index| {
-                let row = (index as u32 + taps).wrapping_sub(MAX_TAPS as u32);
-                (conv_state.at([self.slot, channel, row]), inputs[index], row < taps - 1 && channel < *channels)
-            });
+        if self.params.conv_state.is_given() {
+            self.store_history(channel, self.fetch_before(channel, self.job.span.len)());
         }
+    }
+
+    /// The same, for a thread that holds those `inputs`.
+    fn store_history(&self, channel: u32, inputs: [f32; MAX_TAPS - 1]) {
+        let MixerParams { conv_state, channels, taps, .. } = self.params;
+        let start = conv_state.at([self.slot, channel, 0]);
+        conv_state.store::<{ MAX_TAPS - 1 }>(|index| {
+            let row = (index as u32 + taps).wrapping_sub(MAX_TAPS as u32);
+            let address = start.wrapping_add(u64::from(row).wrapping_mul(conv_state.strides[2]));
+            (address, inputs[index], conv_state.is_given() && row < taps - 1 && channel < *channels)
+        });
     }
 }
 
@@ -131,17 +165,11 @@ fn convolved(taps: [f32; MAX_TAPS], inputs: [f32; MAX_TAPS]) -> f32 {
 }
 
 impl MixerParams {
-    /// Starts reading what gives the logarithm of the gate, and beta, at this index of `a` and `b`.
-    fn fetch_gates(&self, index: [u32; 3]) -> impl Fn() -> [f32; 2] + use<> {
-        let [a, b] = [self.a, self.b].map(|x| x.fetch::<1>(|_| (x.at(index), true)));
-        let [a_log, dt_bias] = [self.a_log, self.dt_bias].map(|x| x.fetch::<1>(|_| (x.at([index[2]]), true)));
+    /// Starts reading what gives the logarithm of the gate, and beta, at this index of `a` and `b`, if that is `wanted`.
+    fn fetch_gates(&self, index: [u32; 3], wanted: bool) -> impl Fn() -> [f32; 2] + use<> {
+        let [a, b] = [self.a, self.b].map(|x| x.fetch::<1>(|_| (x.at(index), wanted)));
+        let [a_log, dt_bias] = [self.a_log, self.dt_bias].map(|x| x.fetch::<1>(|_| (x.at([index[2]]), wanted)));
         let beta_scale = self.beta_scale;
         move || [-exp2(LOG2_E * a_log.get(0)) * softplus(a.get(0) + dt_bias.get(0)), beta_scale * sigmoid(b.get(0))]
-    }
-
-    /// The gated norm of four of a head's outputs, all of whose `squares` are summed.
-    fn gated_norm(&self, out: [f32; 4], squares: f32, weights: [f32; 4], z: [f32; 4]) -> [f32; 4] {
-        let factor = rsqrt(fma(squares, recip(self.rule.value_dim as f32), self.eps));
-        from_fn(|i| out[i] * factor * weights[i] * silu(z[i]))
     }
 }

@@ -37,10 +37,13 @@ fn norm<const RUNS: usize>(_: &(), params: &MixerParams, _: &Shared) {
     let p = &params.rule;
     let (span, first) = p.sequences.locate_tile(block_idx() / p.heads, MIXER_TOKENS);
     let job = p.job(span, block_idx() % p.heads);
+    if !p.takes(job.span.len) {
+        return;
+    }
     let end = job.span.len.min(first.saturating_add(MIXER_TOKENS));
     let column = |run: usize| 128 * (run % RUNS) as u32 + 4 * lane_id();
     let columns = |run: usize| p.value_dim as i32 - column(run) as i32;
-    let weights = &params.norm_weight;
+    let weights = &params.norm.weight;
     let weights = weights.fetch_fours::<RUNS>(false, |run| (weights.at([column(run)]), columns(run))).all();
 
     let tokens = (IN_FLIGHT / RUNS) as u32;
@@ -50,7 +53,7 @@ fn norm<const RUNS: usize>(_: &(), params: &MixerParams, _: &Shared) {
             (x.at(job.value_at(token, column(run))), if token < end { columns(run) } else { 0 })
         };
         let [out, z] =
-            [p.out, params.z].map(|x| x.fetch_fours::<IN_FLIGHT>(params.has_aligned_fours, |run| place(&x, run)));
+            [p.out, params.norm.z].map(|x| x.fetch_fours::<IN_FLIGHT>(params.has_aligned_fours, |run| place(&x, run)));
         let out = out.all();
         let z = z.all();
         let mut squares = [0.0; IN_FLIGHT];
@@ -60,7 +63,7 @@ fn norm<const RUNS: usize>(_: &(), params: &MixerParams, _: &Shared) {
         }
         // The z of padding may hold anything.
         let normed: [[f32; 4]; IN_FLIGHT] = from_fn(|run| match job.slot {
-            Some(_) => params.gated_norm(out[run], squares[run / RUNS], weights[run % RUNS], z[run]),
+            Some(_) => params.norm.apply(p, out[run], squares[run / RUNS], weights[run % RUNS], z[run]),
             None => [0.0; 4],
         });
         for run in 0..IN_FLIGHT {
