@@ -217,6 +217,11 @@ impl<const N: usize> Fours<N> {
         Self { bits: [[0; 4]; N], dtype: FloatType::F32 }
     }
 
+    /// The runs as they lie in memory, if they are in bf16.
+    pub fn in_bf16(&self) -> Option<[[u32; 2]; N]> {
+        (self.dtype == FloatType::BF16).then(|| self.bits.map(|bits| [bits[0], bits[1]]))
+    }
+
     pub fn all(&self) -> [[f32; 4]; N] {
         match self.dtype {
             FloatType::F32 => self.bits.map(|bits| bits.map(f32::from_bits)),

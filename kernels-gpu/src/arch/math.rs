@@ -78,6 +78,14 @@ pub fn sub_f16x2(a: u32, b: u32) -> u32 {
     })
 }
 
+/// `a * b` on two pairs of bf16. sm_80 has only the `fma`, and adding −0 changes nothing.
+pub fn mul_bf16x2(a: u32, b: u32) -> u32 {
+    gpu_or_sim!(compute!("fma.rn.bf16x2 {}, {}, {}, {};", a, b, 0x8000_8000u32), {
+        let (a, b) = (Bf16::unpack(a), Bf16::unpack(b));
+        Bf16::pack([a[0] * b[0], a[1] * b[1]])
+    })
+}
+
 /// A 16-bit float type. Registers hold these in pairs, the first in the low half.
 pub trait Half: Copy + 'static {
     /// Whether this is f16, whose range needs care, rather than bf16.

@@ -7,7 +7,7 @@ use crate::{Block, Maps, Tensor};
 /// The side of the square inputs.
 pub const SIDE: usize = 128;
 /// The results, in the order in which they are written, and whether each is only approximate.
-pub const RESULTS: [(&str, bool); 29] = [
+pub const RESULTS: [(&str, bool); 30] = [
     ("wgmma", false),
     ("wgmma from registers, adding", false),
     ("wgmma with both operands transposed", false),
@@ -30,6 +30,7 @@ pub const RESULTS: [(&str, bool); 29] = [
     ("dp4a", false),
     ("prmt", false),
     ("sub.f16x2", false),
+    ("fma.bf16x2", false),
     ("cvt to bf16", false),
     ("cvt to f16", false),
     ("ex2", true),
@@ -178,6 +179,7 @@ fn exercise(
     record.bits(dot4(words[0], words[1], 7).cast_unsigned());
     record.bits(pick_bytes(words[0], words[1], 0x2751));
     record.bits(sub_f16x2(F16::pack([x, 1.0]), F16::pack([0.25, x])));
+    record.bits(mul_bf16x2(Bf16::pack([x, -1.7]), Bf16::pack([0.3, x])));
     record.bits(Bf16::pack([x, -x * x]));
     record.bits(F16::pack([x, -x * x]));
     record.value(exp2(x));

@@ -9,7 +9,7 @@
 use core::array::from_fn;
 
 use super::Square;
-use crate::arch::{Bf16, Half, exp2, fma, mma};
+use crate::arch::{Bf16, Half, exp2, fma, mma, mul_bf16x2};
 use crate::tile::{Acc, Place, lanes_sum};
 
 /// A thread's four channels of each of its two tokens.
@@ -56,8 +56,28 @@ pub struct Decayed {
 /// Four channels of one token in bf16.
 type Narrowed = [u32; 2];
 
-fn times(x: Values, factors: Values) -> [Narrowed; 2] {
-    from_fn(|half| [0, 2].map(|first| Bf16::pack([first, first + 1].map(|i| x[half][i] * factors[half][i]))))
+/// Those channels of q or of k.
+#[derive(Clone, Copy)]
+pub struct Channels {
+    pub values: Values,
+    /// The same, where they are known to be in bf16. One instruction then multiplies two.
+    pub narrowed: Option<[Narrowed; 2]>,
+}
+
+impl Channels {
+    fn times(&self, factors: Values) -> [Narrowed; 2] {
+        from_fn(|half| {
+            from_fn(|pair| {
+                let slots = [2 * pair, 2 * pair + 1];
+                match self.narrowed {
+                    Some(narrowed) => {
+                        mul_bf16x2(narrowed[half][pair], Bf16::pack(slots.map(|slot| factors[half][slot])))
+                    }
+                    None => Bf16::pack(slots.map(|slot| self.values[half][slot] * factors[half][slot])),
+                }
+            })
+        })
+    }
 }
 
 fn powers_of_two(logs: Acc<16>) -> Values {
@@ -86,15 +106,17 @@ pub struct Products {
 impl Products {
     /// Takes in 16 channels, with the log2 of their gates. A summary needs no `q`.
     #[inline(always)]
-    pub fn add(&mut self, runs: &Runs, q: Option<Values>, k: Values, logs: Values) -> Decayed {
+    pub fn add(&mut self, runs: &Runs, q: Option<Channels>, k: Channels, logs: Values) -> Decayed {
         let levels = runs.levels.each_ref().map(Square::get);
         let [since_start, until_end] = [&runs.since_start, &runs.until_end].map(Square::get);
         for half in 0..2 {
-            let add = |sum: f32, a: Values, b: Values| (0..4).fold(sum, |sum, i| fma(a[half][i], b[half][i], sum));
+            let add = |sum: f32, a: Channels, b: Channels| {
+                (0..4).fold(sum, |sum, i| fma(a.values[half][i], b.values[half][i], sum))
+            };
             let [qq, kk, qk] = self.dots[half];
             self.dots[half] = [q.map_or(qq, |q| add(qq, q, q)), add(kk, k, k), q.map_or(qk, |q| add(qk, q, k))];
         }
-        let queries_times = |decay: Values| q.map_or([[0; 2]; 2], |q| times(q, decay));
+        let queries_times = |decay: Values| q.map_or([[0; 2]; 2], |q| q.times(decay));
 
         // Rounding a logarithm by a share ε moves a decay by ε / e at most, which is less than its operand's own rounding.
         let logs = Acc::<16>::from_fn(|at| logs[at.half()][at.slot()]);
@@ -103,7 +125,7 @@ impl Products {
         let sums_over = |run| Acc::zero().add_product(run, &by_channel);
         for level in 0..LEVELS {
             let decay = powers_of_two(sums_over(&levels[level]));
-            let [queries, keys] = [queries_times(decay), times(k, decay)];
+            let [queries, keys] = [queries_times(decay), k.times(decay)];
             if level == LEVELS - 1 {
                 self.across = add_eighth(self.across, keys[1], queries[1], keys[0]);
             } else {
@@ -115,8 +137,8 @@ impl Products {
         // A row of the state may be as large as its decay is small, so that decay needs the rest of the digits.
         let rest = rounded.widen().map(|rounded, at| logs[at] - rounded).narrow::<Bf16>().transposed();
         let decay = powers_of_two(sums_over(&since_start).add_product(&since_start, &rest));
-        let writing = times(k, powers_of_two(sums_over(&until_end)));
-        Decayed { decay, queries: queries_times(decay), recalling: times(k, decay), writing }
+        let writing = k.times(powers_of_two(sums_over(&until_end)));
+        Decayed { decay, queries: queries_times(decay), recalling: k.times(decay), writing }
     }
 
     /// The squared lengths of q and of k, at each of the thread's tokens.

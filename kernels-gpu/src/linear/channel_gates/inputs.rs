@@ -74,16 +74,16 @@ impl<'a> Inputs<'a> {
     }
 
     /// Starts bringing the rows of the step that lies so many tokens `further` into L2.
-    pub fn prefetch<const USUAL: bool>(&self, further: u32) {
+    pub fn prefetch<const USUAL: bool, const K: usize>(&self, further: u32) {
         let tensors = self.rows::<USUAL>();
         for which in 0..3 {
             let (rows, is_needed) = tensors[which];
             let size = rows.dtype.size() as u32;
             let bytes = if is_needed { self.params.chunked.op.key_dim * size } else { 0 };
-            // The four lanes of a token take a line each, twice.
-            for access in 0..4 {
-                let row = further + access / 2 * 8;
-                let offset = 128 * (access % 2 * 4 + lane_id() % 4);
+            // The four lanes of a token take a line each, twice if the row may be that long.
+            for access in 0..if K > 128 { 4 } else { 2 } {
+                let row = further + access % 2 * 8;
+                let offset = 128 * (access / 2 * 4 + lane_id() % 4);
                 let address = rows.at([row]) + u64::from(offset) - u64::from(own_channel() * size);
                 prefetch_l2(address, offset < bytes && (row as i32) < self.remaining);
             }

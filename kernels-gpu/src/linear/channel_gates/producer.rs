@@ -1,6 +1,6 @@
 //! The warps that prepare the steps. q, k and the gates pass through their registers, 16 channels at a time.
 
-use super::decayed::{Products, Runs};
+use super::decayed::{Channels, Products, Runs};
 use super::inputs::{Inputs, are_usual, own_channel};
 use super::{ChannelGatesParams, STEP, Shared, Stage};
 use crate::arch::{F16, fma, lane_id, rolled, sync_warp};
@@ -42,12 +42,13 @@ impl<const K: usize> Stage<K> {
         further: u32,
     ) -> Products {
         let mut ahead = USUAL.then(|| inputs.fetch::<USUAL, QUERIES>(0));
-        inputs.prefetch::<USUAL>(further);
+        inputs.prefetch::<USUAL, K>(further);
         let mut products = Products::default();
         for first in rolled(K as u32 / 16).map(|run| 16 * run) {
-            let [q, k, gates] = ahead.unwrap_or_else(|| inputs.fetch::<USUAL, QUERIES>(first)).map(|fours| fours.all());
+            let [q, k, gates] = ahead.unwrap_or_else(|| inputs.fetch::<USUAL, QUERIES>(first));
+            let [q, k] = [q, k].map(|x| Channels { values: x.all(), narrowed: if USUAL { x.in_bf16() } else { None } });
             ahead = USUAL.then(|| inputs.fetch::<USUAL, QUERIES>(first + 16));
-            let decayed = products.add(runs, QUERIES.then_some(q), k, inputs.logs::<USUAL>(gates));
+            let decayed = products.add(runs, QUERIES.then_some(q), k, inputs.logs::<USUAL>(gates.all()));
             let channel = first + own_channel();
             if Place::rows()[1] == STEP - 1 {
                 self.decay.set_many(channel, decayed.decay[1]);
