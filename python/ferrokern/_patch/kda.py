@@ -1,13 +1,14 @@
-"""The KDA layers of Kimi-Linear and its kin, with our delta rule between their own convolution, gates and norm."""
+"""The KDA layers of Kimi-Linear and its kin, with our delta rule between their own convolution and gates."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ferrokern import _versions
 from ferrokern._dispatch import Precision
-from ferrokern._patch import recurrent
+from ferrokern._patch import recurrent, submodules
 
 OLDEST_TRANSFORMERS = _versions.HYBRIDS
 LAYERS = ("BailingHybridDeltaAttention", "Glm5NextTextLinearAttention", "KimiLinearDeltaAttention")
@@ -28,5 +29,14 @@ def forward(layer: Any, precision: Precision | None, /, *arguments: Any, **keywo
     out = recurrent.delta_rule(layer, inputs, state, call.cache, cu_seqlens=call.cu_seq_lens_q, precision=precision)
 
     gate = layer.g_proj(hidden) if "g_proj" in layer._modules else layer.g_b_proj(layer.g_a_proj(hidden))
-    projected: Tensor = layer.o_proj(layer.o_norm(out, gate.view(out.shape)).flatten(2))
+    projected: Tensor = layer.o_proj(_gated_norm(layer, out, gate.view(out.shape)).flatten(2))
     return projected
+
+
+def _gated_norm(layer: Any, out: Tensor, gate: Tensor) -> Any:
+    """The layer's own norm takes a dozen passes in f32, which would cost more than the rule. This takes three."""
+    norm = layer.o_norm
+    if submodules.obstacle(layer, ["o_norm"], out.device):
+        return norm(out, gate)
+    normed = F.rms_norm(out, out.shape[-1:], norm.weight.to(out.dtype), norm.variance_epsilon)
+    return normed * recurrent.activation(layer, norm.activation)(gate)

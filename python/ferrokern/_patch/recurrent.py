@@ -43,6 +43,10 @@ def _modeling(layer: Any) -> Any:
     return sys.modules[type(layer).__module__]
 
 
+def activation(layer: Any, name: str) -> Any:
+    return _modeling(layer).ACT2FN[name]
+
+
 def obstacle(layer: Any, call: Call, weights: Iterable[str], head_dim: int) -> str | None:
     """Why our ops cannot serve a layer whose convolution and `weights` they read, and whose widest head is given."""
     if head_dim > _MAX_HEAD_DIM:
@@ -121,7 +125,7 @@ def _convolve_packed(layer: Any, channels: Tensor, cache: Any, seq_idx: Tensor) 
         same_sequence = delayed(seq_idx, lag) == seq_idx
         earlier = torch.where(same_sequence[:, None], delayed(channels, lag), 0)
         total = total + conv.weight[..., -1 - lag].float() * earlier
-    return _modeling(layer).ACT2FN[layer.activation](total).to(channels.dtype)
+    return activation(layer, layer.activation)(total).to(channels.dtype)
 
 
 def delayed(tensor: Tensor, lag: int) -> Tensor:
@@ -141,7 +145,8 @@ def recur(layer: Any, inputs: list[Tensor], state: Tensor | None, cache: Any, **
     steps = min(undoable_tokens(layer, cache), tokens - 1)
     outs = []
     states = []
-    for q, k, v, gate, beta in zip(*[x.split([tokens - steps] + [1] * steps, 1) for x in inputs], strict=True):
+    runs = zip(*[x.split([tokens - steps] + [1] * steps, 1) for x in inputs], strict=True) if steps else [inputs]
+    for q, k, v, gate, beta in runs:
         out, options["initial_state"] = linear_attention(q, k, v, gate, beta, return_state=True, **options)
         outs.append(out)
         states.append(options["initial_state"])
