@@ -38,7 +38,8 @@ pub fn plan<'k, K: ChunkedKernel>(
         sequences: call.sequences,
         heads,
         multiprocessors: planner.multiprocessors(),
-        can_overlap: planner.has(Tier::Hopper),
+        // Without matrices a summary is so quick that the first segments would only hold it up.
+        can_overlap: planner.has(Tier::Hopper) && op.has_transition_matrices(),
         summary: summary.pass(call, planner),
         scan_time: scan_waves as f64 * if op.has_transition_matrices() { 4.2 } else { 0.6 },
         bytes_per_boundary: 4 * ((1 + usize::from(has_pool)) * key_dim * value_dim + transition[0] * transition[1]),
