@@ -74,6 +74,8 @@ impl fmt::Debug for Plan {
 pub struct Launch {
     pub kernel: &'static KernelInfo,
     pub blocks: u32,
+    /// Blocks in a cluster. Only Hopper has more than one.
+    pub cluster_size: u32,
     pub arguments: Box<dyn Bound>,
 }
 

@@ -105,7 +105,7 @@ impl Planner {
         if blocks > 0 {
             self.check_runs(&kernel.info)?;
             let arguments = Box::new((kernel.thread, Arguments { maps, params }));
-            self.plan.launches.push(Launch { kernel: &kernel.info, blocks, arguments });
+            self.plan.launches.push(Launch { kernel: &kernel.info, blocks, cluster_size: 1, arguments });
         }
         Ok(())
     }
@@ -120,6 +120,20 @@ impl Planner {
         params: P,
     ) -> Result<()> {
         self.launch(kernel, &[count_tiles(counts)? as usize + usize::from(beside)], maps, params)
+    }
+
+    /// The same with a cluster of blocks for every combination.
+    pub fn launch_clusters<P: Params, S>(
+        &mut self,
+        kernel: &'static Kernel<(), P, S>,
+        counts: &[usize],
+        cluster_size: u32,
+        params: P,
+    ) -> Result<()> {
+        let earlier = self.plan.launches.len();
+        self.launch(kernel, &[count_tiles(counts)? as usize, cluster_size as usize], (), params)?;
+        self.plan.launches[earlier..].iter_mut().for_each(|launch| launch.cluster_size = cluster_size);
+        Ok(())
     }
 
     fn check_runs(&self, KernelInfo { name, tier, shared_bytes, .. }: &KernelInfo) -> Result<()> {

@@ -45,6 +45,8 @@ pub struct Grid<'a> {
     pub kernel: &'a str,
     /// Blocks in the grid.
     pub blocks: u32,
+    /// Neighbouring blocks that make a cluster. They run one after the other, in order.
+    pub cluster_size: u32,
     /// Threads in a block, a multiple of [`WARP`].
     pub threads: u32,
     /// Shared memory of a block.
@@ -77,13 +79,16 @@ pub struct Fault {
 ///
 /// # Safety
 /// Every region must be live memory that nothing else writes during the call, nor reads where it is writable.
-/// Blocks run in parallel, so no block may touch bytes that another one writes, unless both use [`update_global`].
+/// Clusters run in parallel, so none may touch bytes that another one writes, unless both use [`update_global`].
 pub unsafe fn run(grid: &Grid, kernel: &(dyn Fn() + Sync)) -> Result<(), Fault> {
     if grid.shared_bytes > grid.max_shared_bytes {
         let problem =
             format!("needs {} bytes of shared memory, but the GPU has {}", grid.shared_bytes, grid.max_shared_bytes);
         return Err(Fault { kernel: grid.kernel.into(), block: 0, thread: 0, problem });
     }
-    let faults = (0..grid.blocks).into_par_iter().map(|index| scheduler::run_block(grid, index, kernel));
+    let faults = (0..grid.blocks / grid.cluster_size).into_par_iter().map(|cluster| {
+        (0..grid.cluster_size)
+            .try_for_each(|rank| scheduler::run_block(grid, cluster * grid.cluster_size + rank, kernel))
+    });
     faults.find_map_first(Result::err).map_or(Ok(()), Err)
 }

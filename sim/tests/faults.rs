@@ -14,6 +14,7 @@ fn launch_with(writable: bool, change: fn(&mut Grid), kernel: impl Fn(u32, u64) 
     let start = words.as_mut_ptr().expose_provenance() as u64;
     let regions = [Region { addresses: start..start + 4 * u64::from(THREADS), writable }];
     let mut grid = Grid {
+        cluster_size: 1,
         kernel: "probe",
         blocks: 1,
         threads: THREADS,

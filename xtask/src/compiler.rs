@@ -90,7 +90,8 @@ fn split(ptx: &str) -> Result<Vec<Module>> {
             .replacen("{", &format!(".maxntid {}\n.minnctapersm {}\n{{", &bounds[2], &bounds[3]), 1)
             // Tensor maps need 64 bytes, and rustc 1.95 crashes on a parameter aligned above 16.
             .replacen(".param .align 16 ", ".param .align 64 ", 1);
-        let entry = if target == "sm_80" { entry.replace("griddepcontrol", "// griddepcontrol") } else { entry };
+        let hopper_only = if target == "sm_80" { &["griddepcontrol", "barrier.cluster"][..] } else { &[] };
+        let entry = hopper_only.iter().fold(entry, |entry, name| entry.replace(name, &format!("// {name}")));
         let text = format!(
             "// Generated from kernels-gpu. Dynamic shared memory: {} bytes.\n\
              .version 8.0\n.target {target}\n.address_size 64\n\

@@ -17,10 +17,11 @@ pub unsafe fn run(plan: &Plan, read: &[Argument], written: &[Argument]) -> Resul
     let region = |writable| move |argument: &Argument| Region { addresses: argument.view.addresses(), writable };
     let regions: Vec<_> = read.iter().map(region(false)).chain(written.iter().map(region(true))).collect();
     let gpu = plan.device.properties;
-    for &Launch { kernel, blocks, ref arguments } in &plan.launches {
+    for &Launch { kernel, blocks, cluster_size, ref arguments } in &plan.launches {
         let grid = Grid {
             kernel: kernel.name,
             blocks,
+            cluster_size,
             threads: kernel.threads,
             shared_bytes: kernel.shared_bytes,
             max_shared_bytes: gpu.shared_budget,
@@ -28,7 +29,7 @@ pub unsafe fn run(plan: &Plan, read: &[Argument], written: &[Argument]) -> Resul
             regions: &regions,
             seed: SEED.fetch_add(1, Ordering::Relaxed),
         };
-        // SAFETY: the caller vouches for the regions, and within a launch no block touches what another writes.
+        // SAFETY: the caller vouches for the regions, and within a launch no cluster touches what another writes.
         let outcome = unsafe { ferrokern_sim::run(&grid, &|| arguments.simulate()) };
         outcome.map_err(|fault| Error::Simulator { report: fault.to_string() })?;
     }

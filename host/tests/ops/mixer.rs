@@ -12,6 +12,7 @@ use crate::strategies::*;
 crate::tests![
     any_shape,
     decode,
+    one_token_each,
     decode_in_large_groups,
     with_the_norm_in_the_epilogue,
     two_calls_equal_one,
@@ -159,14 +160,23 @@ fn decode(device: &Device) {
     for_all(device, 24, cases(any_setup(), vec(0..4usize, 1..=4), [fours(128), fours(256)]), holds);
 }
 
-/// A block holds 256 columns, so these take several rounds.
+/// These have kernels of their own, unless a group takes a block several rounds.
+fn one_token_each(device: &Device) {
+    for sizes in [[2, 2, 128, 128], [1, 1, 64, 200], [1, 3, 20, 36], [1, 17, 8, 128]] {
+        let cases = (any_setup(), prop_oneof![Just(States::Zero), Just(States::Given), Just(States::Pool)]);
+        let cases = cases.prop_map(|(setup, states)| Case { setup, lengths: vec![1; 2], sizes, packed: false, states });
+        for_all(device, 3, cases, holds);
+    }
+}
+
+/// A block holds 256 columns at most, so these take clusters or several rounds.
 fn decode_in_large_groups(device: &Device) {
     let cases = cases(any_setup(), vec(0..3usize, 1..=2), [fours(32), fours(128)]);
-    let in_groups = (cases, 3..7usize).prop_map(|(mut case, group)| {
+    let in_groups = (cases, prop_oneof![3..7usize, Just(17)]).prop_map(|(mut case, group)| {
         case.sizes[1] = group;
         case
     });
-    for_all(device, 8, in_groups, holds);
+    for_all(device, 10, in_groups, holds);
 }
 
 /// Hopper fuses the norm where its blocks take a whole head. Of a mixed batch, the decodes still get the pass of its own.

@@ -112,6 +112,18 @@ pub fn store_global<W: Word>(address: u64, value: W, wanted: bool) {
     )
 }
 
+/// [`store_global`] for what the block does not read again: L1 keeps nothing.
+pub fn stream_to_global<W: Word>(address: u64, value: W, wanted: bool) {
+    gpu_or_sim!(
+        {
+            let r = value.to_registers();
+            sized!("{{ .reg .pred p; setp.ne.b32 p, {wanted}, 0; @p st.global.L1::no_allocate.", " }}", in r,
+                at = in(reg64) address, wanted = in(reg32) u32::from(wanted))
+        },
+        store_global(address, value, wanted)
+    )
+}
+
 /// Adds 1 to a word of global memory that other blocks count on too, and returns what it held.
 pub fn atomic_increment(address: u64) -> u32 {
     gpu_or_sim!(

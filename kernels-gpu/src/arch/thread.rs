@@ -55,6 +55,14 @@ pub fn sync_barrier(id: u32, threads: u32) {
     gpu_or_sim!(collective!("bar.sync {}, {};", in(reg32) id, in(reg32) threads), sim::barrier_sync(id, threads))
 }
 
+/// Waits for all threads of the block's cluster, and orders no memory. Only sm_90 has it: in the other tiers it is a comment
+/// that the host revives on Hopper, where alone it launches clusters.
+///
+/// The simulator runs a cluster's blocks one after the other, so there only the last may count on this.
+pub fn sync_cluster() {
+    gpu_or_sim!(collective!("barrier.cluster.arrive.relaxed.aligned;", "barrier.cluster.wait.aligned;"), sync_warp())
+}
+
 /// Waits for the rest of the warp, and orders its memory accesses.
 pub fn sync_warp() {
     gpu_or_sim!(collective!("bar.warp.sync -1;"), sim::warp_sync())

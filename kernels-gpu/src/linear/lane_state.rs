@@ -7,7 +7,7 @@ use core::array::from_fn;
 
 use super::gate::Decay;
 use super::{Job, Params, dot, inverse_norm, key_channel};
-use crate::arch::{Word, lane_id, load_global, store_global, sync_warp};
+use crate::arch::{Word, lane_id, load_global, store_global, stream_to_global, sync_warp};
 use crate::tile::strided_sum;
 use crate::{FloatType, Tensor};
 
@@ -140,9 +140,10 @@ impl<const E: usize> LaneState<E> {
             return (0..E)
                 .for_each(|line| store_global(place(line).0, lines[line], place(line).1 && states.is_given()));
         }
+        // Passing L1 speeds up these narrow stores, and not the wide ones.
         for line in 0..E {
             let [a, b, c, d] = lines[line];
-            store_global(place(line).0, [states.narrow_pair([a, b]), states.narrow_pair([c, d])], place(line).1);
+            stream_to_global(place(line).0, [states.narrow_pair([a, b]), states.narrow_pair([c, d])], place(line).1);
         }
     }
 

@@ -17,8 +17,15 @@ struct LaunchAttribute {
     value: [u32; 16],
 }
 
-/// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`, which reads the first word of the value.
-static PROGRAMMATIC_DEPENDENT_LAUNCH: LaunchAttribute = LaunchAttribute { id: [6, 0], value: [1; 16] };
+impl LaunchAttribute {
+    /// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`, which reads the first word of the value.
+    const PROGRAMMATIC_DEPENDENT_LAUNCH: Self = Self { id: [6, 0], value: [1; 16] };
+
+    /// `CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION`, which reads three.
+    fn cluster_of(blocks: u32) -> Self {
+        Self { id: [4, 0], value: std::array::from_fn(|axis| if axis == 0 { blocks } else { 1 }) }
+    }
+}
 
 /// `CUlaunchConfig`.
 #[repr(C)]
@@ -27,7 +34,7 @@ pub struct LaunchConfig {
     block: [u32; 3],
     shared_bytes: u32,
     stream: *mut c_void,
-    attribute: &'static LaunchAttribute,
+    attributes: *const LaunchAttribute,
     attribute_count: u32,
 }
 
@@ -52,13 +59,16 @@ impl Gpu {
         let functions: Vec<_> =
             plan.launches.iter().map(|launch| self.function(launch.kernel)).collect::<Result<_>>()?;
         for (launch, function) in plan.launches.iter().zip(functions) {
+            let all =
+                [LaunchAttribute::PROGRAMMATIC_DEPENDENT_LAUNCH, LaunchAttribute::cluster_of(launch.cluster_size)];
+            let attributes = &all[usize::from(!self.has_dependent_launch)..1 + usize::from(launch.cluster_size > 1)];
             let config = LaunchConfig {
                 grid: [launch.blocks, 1, 1],
                 block: [launch.kernel.threads, 1, 1],
                 shared_bytes: launch.kernel.shared_bytes as u32,
                 stream,
-                attribute: &PROGRAMMATIC_DEPENDENT_LAUNCH,
-                attribute_count: self.has_dependent_launch.into(),
+                attributes: attributes.as_ptr(),
+                attribute_count: attributes.len() as u32,
             };
             launch.arguments.encoded(encode, &|mut arguments| {
                 // SAFETY: the kernel's one parameter has the type that it was declared with, and the driver copies it.

@@ -45,6 +45,8 @@ pub struct Gpu {
     pub properties: Properties,
     /// Whether a kernel's blocks move in while the earlier kernel ends: programmatic dependent launch.
     has_dependent_launch: bool,
+    /// Whether it is of compute capability 9.0, whatever it plans for.
+    is_hopper: bool,
     /// The primary context, which PyTorch and the runtime API use too.
     context: Handle,
     functions: RwLock<HashMap<&'static str, Handle>>,
@@ -149,6 +151,7 @@ impl Gpu {
             ordinal,
             name,
             details,
+            is_hopper,
             has_dependent_launch: is_hopper && version >= DEPENDENT_LAUNCH_DRIVER,
             properties,
             context,

@@ -41,7 +41,7 @@ impl Gpu {
             return Ok(function);
         }
         // Compiling takes a while, and holds no lock. Two threads may both do it, which only wastes a module.
-        let function = load(kernel, self.has_dependent_launch)?;
+        let function = load(kernel, self.is_hopper)?;
         Ok(*self.functions.write().unwrap_or_else(PoisonError::into_inner).entry(kernel.name).or_insert(function))
     }
 }
@@ -50,13 +50,14 @@ fn source(kernel: &str) -> Option<String> {
     read_to_string(GzDecoder::new(files().find(|(name, _)| *name == kernel)?.1.contents())).ok()
 }
 
-fn load(info: &KernelInfo, has_dependent_launch: bool) -> Result<Handle> {
+fn load(info: &KernelInfo, is_hopper: bool) -> Result<Handle> {
     let kernel = info.name;
     let shared_bytes = info.shared_bytes as i32;
     let action = format!("loading {kernel}");
     let mut ptx = source(kernel).ok_or_else(|| failure(&action, "this build has no PTX for it"))?;
-    if has_dependent_launch {
-        ptx = ptx.replace(".target sm_80", ".target sm_90").replace("// griddepcontrol", "griddepcontrol");
+    if is_hopper {
+        ptx = ptx.replace(".target sm_80", ".target sm_90");
+        ptx = ptx.replace("// griddepcontrol", "griddepcontrol").replace("// barrier.cluster", "barrier.cluster");
     }
     let ptx = CString::new(ptx).map_err(|error| failure(&action, error))?;
     #[cfg(feature = "dynamic-driver")]

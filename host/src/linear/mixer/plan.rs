@@ -10,6 +10,9 @@ use crate::planner::Planner;
 use crate::view::optional_param;
 use crate::{DType, Precision, Result, Tier, View};
 
+/// The largest cluster that every Hopper GPU launches.
+const MAX_CLUSTER_SIZE: usize = 8;
+
 pub fn plan(call: &Call, out: &View, planner: &mut Planner) -> Result<()> {
     if call.key_dim <= MIXER_DECODE_KEY_DIM
         && linear::plan::has_only_decodes(&call.sequences)
@@ -25,10 +28,18 @@ fn plan_decode(call: &Call, out: &View, planner: &mut Planner) -> Result<()> {
     // The kernel makes the rule's inputs itself, so these only lend their shapes.
     let rule = rule(call, &call.op.qkv, [&call.op.a, &call.op.b], Precision::Exact);
     let params = params(call, &rule, &call.op.qkv, [out, out]);
-    let columns = call.group() * call.value_dim.next_power_of_two();
-    let kernel = MIXER_DECODE.find(|kernel| columns <= kernel.columns);
-    let kernel = kernel.unwrap_or_else(|| MIXER_DECODE.get(|kernel| kernel.columns == MAX_HEAD_DIM));
-    planner.launch(kernel, &[params.rule.sequences.spans() as usize, call.op.key_heads], (), params)
+    let width = call.value_dim.max(MIXER_DECODE_WARP_COLUMNS as usize).next_power_of_two();
+    let blocks = |kernel: &MixerDecodeSettings| call.group().div_ceil(kernel.columns / width);
+    let most_blocks = if planner.has(Tier::Hopper) { MAX_CLUSTER_SIZE } else { 1 };
+    let is_single_step = !call.sequences.is_packed() && call.sequences.tokens == 1;
+    let fitting = MIXER_DECODE.find(|kernel| {
+        kernel.single_step == is_single_step && width <= kernel.columns && blocks(kernel) <= most_blocks
+    });
+    let cluster_size = fitting.map_or(1, |kernel| blocks(&kernel.settings) as u32);
+    let kernel =
+        fitting.unwrap_or_else(|| MIXER_DECODE.get(|kernel| !kernel.single_step && kernel.columns == MAX_HEAD_DIM));
+    let clusters = [params.rule.sequences.spans() as usize, call.op.key_heads];
+    planner.launch_clusters(kernel, &clusters, cluster_size, MixerDecodeParams { mixer: params, cluster_size })
 }
 
 fn plan_prefill(call: &Call, out: &View, planner: &mut Planner) -> Result<()> {

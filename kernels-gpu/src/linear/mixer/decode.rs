@@ -1,14 +1,15 @@
 //! The whole mixer in one launch, for a few tokens a sequence.
 //!
-//! The heads of a group share their q and k, whose history is updated in place. So one block takes the whole group, as many
-//! heads at a time as its warps hold. Besides its part of a state, a thread has a channel to convolve, and some have an output
-//! to normalize or a head's gates to find. A lone step is bound by latency, so all of its loads start before any is used.
+//! The heads of a group share their q and k, whose history is updated in place. So on Hopper one cluster takes the whole
+//! group. Elsewhere one block does, in rounds of as many heads as its warps hold. Besides its part of a state, a thread has
+//! channels to convolve, and some have an output to normalize or a head's gates to find. A lone step is bound by latency, so
+//! all of its loads start before any is used.
 
 use core::array::from_fn;
 
 use super::{Convolution, MAX_TAPS, MixerParams, convolved};
 use crate::Block;
-use crate::arch::{block_idx, kernel, lane_id, sync_threads, thread_idx};
+use crate::arch::{block_idx, kernel, lane_id, sync_cluster, sync_threads, thread_idx};
 use crate::linear::gate::Decay;
 use crate::linear::lane_state::{FetchedState, Lane, Token};
 use crate::linear::{Job, dot, key_channel};
@@ -21,23 +22,38 @@ const KEYS: u32 = MIXER_DECODE_KEY_DIM as u32;
 /// Key channels that a lane holds.
 const E: usize = MIXER_DECODE_KEY_DIM / 8;
 /// The columns of a warp.
-const WARP_COLUMNS: u32 = 16;
+pub const MIXER_DECODE_WARP_COLUMNS: u32 = 16;
+const WARP_COLUMNS: u32 = MIXER_DECODE_WARP_COLUMNS;
 const MOST_WARPS: usize = 16;
 const MOST_COLUMNS: usize = MOST_WARPS * WARP_COLUMNS as usize;
+
+/// Parameters of [`MIXER_DECODE`].
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct MixerDecodeParams {
+    /// The call.
+    pub mixer: MixerParams,
+    /// Blocks in a cluster. If there are several, each takes one round.
+    pub cluster_size: u32,
+}
 
 /// Settings of [`MIXER_DECODE`].
 pub struct MixerDecodeSettings {
     /// The columns that a block holds at a time: the largest V.
     pub columns: usize,
+    /// Whether it takes only one token a sequence, in one round a block. It then has no loops, whose spills slow every path.
+    pub single_step: bool,
 }
 
 kernel! {
-    /// A block for each sequence and key head. Sizes and states are as for `LINEAR_DECODE`, and the rule's output is the
+    /// A cluster for each sequence and key head. Sizes and states are as for `LINEAR_DECODE`, and the rule's output is the
     /// mixer's.
-    pub static MIXER_DECODE: General<(), MixerParams> =
-        |S: MixerDecodeSettings| decode::<{ S.columns as u32 }, { MOST_COLUMNS / S.columns }>;
-    MIXER_DECODE_128 { columns: 128 }
-    MIXER_DECODE_256 { columns: 256 }
+    pub static MIXER_DECODE: General<(), MixerDecodeParams> =
+        |S: MixerDecodeSettings| decode::<{ S.columns as u32 }, { MOST_COLUMNS / S.columns }, { S.single_step }>;
+    MIXER_DECODE_128_STEP { columns: 128, single_step: true }
+    MIXER_DECODE_128 { columns: 128, single_step: false }
+    MIXER_DECODE_256_STEP { columns: 256, single_step: true }
+    MIXER_DECODE_256 { columns: 256, single_step: false }
 }
 
 #[repr(C)]
@@ -67,6 +83,10 @@ struct Round {
     /// The group's heads from that one on.
     heads: u32,
     log2_width: u32,
+    /// Whether it is the group's last, which alone may replace the history of q and k.
+    is_last: bool,
+    /// Whether the group's other rounds run in other blocks.
+    is_in_cluster: bool,
 }
 
 impl Round {
@@ -97,33 +117,42 @@ impl Round {
 }
 
 /// A thread convolves so many `TURNS` of channels.
-fn decode<const COLUMNS: u32, const TURNS: usize>(_: &(), params: &MixerParams, shared: &Shared<COLUMNS>) {
+fn decode<const COLUMNS: u32, const TURNS: usize, const SINGLE_STEP: bool>(
+    _: &(),
+    &MixerDecodeParams { mixer: ref params, cluster_size }: &MixerDecodeParams,
+    shared: &Shared<COLUMNS>,
+) {
     let p = &params.rule;
     let key_heads = (p.heads / p.group.max(1)).max(1);
-    let key_head = block_idx() % key_heads;
-    let job = p.job(block_idx() / key_heads, key_head * p.group);
+    let (cluster, rank) = (block_idx() / cluster_size.max(1), block_idx() % cluster_size.max(1));
+    let key_head = cluster % key_heads;
     let log2_width = p.value_dim.max(WARP_COLUMNS).next_power_of_two().trailing_zeros();
     let at_once = COLUMNS >> log2_width;
-    let mut round = Round { job, key_head, heads: p.group, log2_width };
+    let job = p.job(cluster / key_heads, key_head * p.group + rank * at_once);
+    let heads = p.group - rank * at_once;
+    let is_in_cluster = cluster_size > 1;
+    let mut round = Round { job, key_head, heads, log2_width, is_last: heads <= at_once, is_in_cluster };
     // The usual step gets a copy with no loops. Out of those, the compiler hoists more than the registers hold.
-    if job.span.len == 1 && round.heads <= at_once {
+    if SINGLE_STEP || job.span.len == 1 && (round.is_last || is_in_cluster) {
         round.job.span.len = 1;
-        return shared.run::<TURNS>(params, &round, true);
+        return shared.run::<TURNS>(|| *params, &round);
     }
     loop {
-        shared.run::<TURNS>(params, &round, round.heads <= at_once);
-        if round.heads <= at_once {
+        shared.run::<TURNS>(|| params.pinned(), &round);
+        if round.is_last || is_in_cluster {
             break;
         }
         round.job.head += at_once;
         round.heads -= at_once;
+        round.is_last = round.heads <= at_once;
     }
 }
 
 impl<const COLUMNS: u32> Shared<COLUMNS> {
-    /// Takes a `round`'s heads through all the tokens. Only the last round may replace the history of q and k.
+    /// Takes a `round`'s heads through all the tokens. Each of its steps asks for the parameters anew.
     #[inline(always)]
-    fn run<const TURNS: usize>(&self, params: &MixerParams, round: &Round, is_last_round: bool) {
+    fn run<const TURNS: usize>(&self, fresh_params: impl Fn() -> MixerParams, round: &Round) {
+        let params = &fresh_params();
         let p = &params.rule;
         let warp_column = thread_idx() / 32 * WARP_COLUMNS;
         let (job, first_column) = round.locate(warp_column);
@@ -131,9 +160,11 @@ impl<const COLUMNS: u32> Shared<COLUMNS> {
         let own_column = warp_column + lane.column % WARP_COLUMNS;
         let Some(slot) = job.slot else { return lane.clear_output(p, &job) };
         let convolution = Convolution::new(params, &round.job, slot);
+        let prepare =
+            |token| self.prepare::<TURNS>(&Convolution { params: &fresh_params(), ..convolution }, round, token);
 
         let fetched = FetchedState::<E>::new(p, &job, lane, slot);
-        let mut output_factors = self.prepare::<TURNS>(&convolution, round, 0, is_last_round);
+        let mut output_factors = prepare(0);
         fetched.run(p, |mut state| {
             for token in 0.. {
                 if token < job.span.len {
@@ -146,12 +177,12 @@ impl<const COLUMNS: u32> Shared<COLUMNS> {
                 }
                 sync_threads(Self::THREADS);
                 if token < job.span.len {
-                    self.store_normed(params, round, token, output_factors);
+                    self.store_normed(&fresh_params(), round, token, output_factors);
                 }
                 if is_last {
                     break;
                 }
-                output_factors = self.prepare::<TURNS>(&convolution, round, token + 1, is_last_round);
+                output_factors = prepare(token + 1);
             }
         });
     }
@@ -159,13 +190,7 @@ impl<const COLUMNS: u32> Shared<COLUMNS> {
     /// Fills `channels` and `gates` for a `token`, and returns the norm's weight and z in the thread's column. All the block's
     /// threads call this.
     #[inline(always)]
-    fn prepare<const TURNS: usize>(
-        &self,
-        convolution: &Convolution,
-        round: &Round,
-        token: u32,
-        is_last_round: bool,
-    ) -> [f32; 2] {
+    fn prepare<const TURNS: usize>(&self, convolution: &Convolution, round: &Round, token: u32) -> [f32; 2] {
         let params = convolution.params;
         let p = &params.rule;
         let tokens = round.job.span.len;
@@ -186,13 +211,10 @@ impl<const COLUMNS: u32> Shared<COLUMNS> {
             params.fetch_gates(job.gate_at(token), channel < MOST_COLUMNS as u32 && token < tokens)
         });
 
+        let inputs = inputs.map(|wait| wait());
         for turn in 0..TURNS {
-            let inputs @ [_, newer @ ..] = inputs[turn]();
             if indices[turn] < COLUMNS + 2 * KEYS {
-                self.channels.set(indices[turn], convolved(taps[turn](), inputs));
-            }
-            if token + 1 >= tokens && (is_last_round || indices[turn] < COLUMNS) {
-                convolution.store_history(channels[turn], newer);
+                self.channels.set(indices[turn], convolved(taps[turn](), inputs[turn]));
             }
         }
         if let Some([gate, beta]) = gates.map(|wait| wait()).filter(|_| lane_id() < Self::THREADS / 32) {
@@ -200,6 +222,19 @@ impl<const COLUMNS: u32> Shared<COLUMNS> {
             self.gates.set(lane_id(), [factor, change, beta, 0.0]);
         }
         sync_threads(Self::THREADS);
+        if token + 1 >= tokens {
+            // Every thread has used what it read of the history.
+            if round.is_in_cluster {
+                sync_cluster();
+            }
+            for turn in 0..TURNS {
+                let [_, newer @ ..] = inputs[turn];
+                convolution.store_history(
+                    if round.is_last || indices[turn] < COLUMNS { channels[turn] } else { u32::MAX },
+                    newer,
+                );
+            }
+        }
         [weight.get(0), z.get(0)]
     }
 

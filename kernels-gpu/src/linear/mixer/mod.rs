@@ -165,6 +165,26 @@ fn convolved(taps: [f32; MAX_TAPS], inputs: [f32; MAX_TAPS]) -> f32 {
 }
 
 impl MixerParams {
+    /// The same behind an optimization barrier, so that nothing which follows from them is hoisted out of a loop.
+    fn pinned(&self) -> Self {
+        let [channels, taps, heads, key_dim, value_dim] =
+            pin([self.channels, self.taps, self.rule.heads, self.rule.key_dim, self.rule.value_dim], 5);
+        Self {
+            rule: Params { out: self.rule.out.pinned(), heads, key_dim, value_dim, ..self.rule },
+            qkv: self.qkv.pinned(),
+            norm: GatedNorm { z: self.norm.z.pinned(), weight: self.norm.weight.pinned(), ..self.norm },
+            a: self.a.pinned(),
+            b: self.b.pinned(),
+            conv_weight: self.conv_weight.pinned(),
+            conv_state: self.conv_state.pinned(),
+            a_log: self.a_log.pinned(),
+            dt_bias: self.dt_bias.pinned(),
+            channels,
+            taps,
+            ..*self
+        }
+    }
+
     /// Starts reading what gives the logarithm of the gate, and beta, at this index of `a` and `b`, if that is `wanted`.
     fn fetch_gates(&self, index: [u32; 3], wanted: bool) -> impl Fn() -> [f32; 2] + use<> {
         let [a, b] = [self.a, self.b].map(|x| x.fetch::<1>(|_| (x.at(index), wanted)));
