@@ -55,6 +55,11 @@ pub fn sync_barrier(id: u32, threads: u32) {
     gpu_or_sim!(collective!("bar.sync {}, {};", in(reg32) id, in(reg32) threads), sim::barrier_sync(id, threads))
 }
 
+/// [`sync_barrier`] for warps that come to it at different instructions, which `bar.sync` does not allow.
+pub fn sync_barrier_unaligned(id: u32, threads: u32) {
+    gpu_or_sim!(collective!("barrier.sync {}, {};", in(reg32) id, in(reg32) threads), sync_barrier(id, threads))
+}
+
 /// Waits for all threads of the block's cluster, and orders no memory. Only sm_90 has it: in the other tiers it is a comment
 /// that the host revives on Hopper, where alone it launches clusters.
 ///

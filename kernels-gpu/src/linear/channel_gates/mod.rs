@@ -23,7 +23,7 @@ use super::ChunkedParams;
 use super::chunk::part::{Part, StashedPart};
 use super::chunk::{StashedWork, Work};
 use crate::Block;
-use crate::arch::{Bf16, kernel, lane_id, sync_barrier, thread_idx, warp_shuffle_idx};
+use crate::arch::{Bf16, kernel, lane_id, sync_barrier_unaligned, thread_idx, warp_shuffle_idx};
 use crate::tile::{Acc, Array, Frag, Tile};
 
 /// Tokens in a step.
@@ -137,7 +137,7 @@ impl<const K: usize, const V: usize, const STAGES: usize> Shared<K, V, STAGES> {
     /// The one barrier of a `step`. There its producer hands its stage to the state warps, and gets the stage of the step
     /// before for its own next one.
     fn hand_over(step: u32) {
-        sync_barrier(1 + step % Self::PRODUCERS, 32 * (Self::STATE_WARPS + 1));
+        sync_barrier_unaligned(1 + step % Self::PRODUCERS, 32 * (Self::STATE_WARPS + 1));
     }
 }
 
