@@ -86,18 +86,26 @@ pub fn defer_until_awaited(barrier: u32, bytes: u32, job: impl FnOnce() + 'stati
     with_block(|block| block.deferred.transfers.push(Transfer { barrier, bytes, job: Box::new(job) }));
 }
 
-/// Completes one of the transfers that a thread waits for, if there is any.
-pub(crate) fn complete_one(awaited_barriers: &[u32], random: &mut fastrand::Rng) -> bool {
-    let chosen = with_block(|block| {
+/// Completes transfers that a thread waits for, until one ends its barrier's phase. It tells whether one did.
+pub(crate) fn complete_phase(awaited_barriers: &[u32], random: &mut fastrand::Rng) -> bool {
+    while let Some(Transfer { barrier, bytes, job }) = take_awaited(awaited_barriers, random) {
+        let phase = with_block(|block| block.barriers.phase(barrier));
+        act_as(Actor::Copy(phase), job);
+        with_block(|block| block.barriers.update_mbarrier(barrier, 0, -i64::from(bytes)));
+        if with_block(|block| block.barriers.phase(barrier)) != phase {
+            return true;
+        }
+    }
+    false
+}
+
+fn take_awaited(awaited_barriers: &[u32], random: &mut fastrand::Rng) -> Option<Transfer> {
+    with_block(|block| {
         let transfers = &mut block.deferred.transfers;
         let is_awaited = |index: &usize| awaited_barriers.contains(&transfers[*index].barrier);
         let awaited = Vec::from_iter((0..transfers.len()).filter(is_awaited));
         random.choice(awaited).map(|index| transfers.swap_remove(index))
-    });
-    let Some(Transfer { barrier, bytes, job }) = chosen else { return false };
-    act_as(with_block(|block| Actor::Copy(block.barriers.phase(barrier))), job);
-    with_block(|block| block.barriers.update_mbarrier(barrier, 0, -i64::from(bytes)));
-    true
+    })
 }
 
 pub(crate) fn check_drained() {

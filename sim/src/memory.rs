@@ -113,10 +113,10 @@ unsafe fn store(target: *mut u8, len: usize, registers: Registers) {
 }
 
 impl Block {
-    #[inline]
+    #[inline(always)]
     fn read_shared(&mut self, address: u32, len: usize) -> Registers {
         let source = self.memory.shared(address, len);
-        self.races.access(self.thread, address, len, false);
+        self.races.read(self.thread, address, len);
         // SAFETY: `shared` has checked the bounds and the alignment.
         unsafe { load(source, len) }
     }
@@ -124,7 +124,7 @@ impl Block {
     #[inline]
     fn write_shared(&mut self, address: u32, len: usize, registers: Registers, writer: Option<(usize, u32)>) {
         let target = self.memory.shared(address, len);
-        self.races.access(self.thread, address, len, true);
+        self.races.write(self.thread, address, len);
         // SAFETY: `shared` has checked the bounds and the alignment.
         unsafe { store(target, len, registers) };
         self.memory.writers[address as usize / CHUNK] = writer;

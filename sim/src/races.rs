@@ -4,7 +4,8 @@
 //! it knows to be over, as in ThreadSanitizer. Shuffles and products order no memory, so they do not count.
 
 use std::cell::Cell;
-use std::fmt;
+
+use smallvec::SmallVec;
 
 use crate::WARP;
 use crate::block::fault;
@@ -43,13 +44,13 @@ struct Access {
     stamp: Stamp,
     /// A bit for each byte of the chunk.
     bytes: u16,
-    writes: bool,
 }
 
-impl fmt::Display for Access {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(if self.writes { "write" } else { "read" })
-    }
+/// The accesses to a chunk that no later one stands in for, but for the reads of whole words.
+#[derive(Clone, Default)]
+struct Chunk {
+    writes: SmallVec<[Access; CHUNK / WORD]>,
+    short_reads: Vec<Access>,
 }
 
 /// What accesses memory at the moment.
@@ -63,7 +64,7 @@ pub(crate) enum Actor {
 
 thread_local! {
     /// The last block's lists. Allocating them anew would take longer than most blocks run.
-    static SPARE_CHUNKS: Cell<Vec<Vec<Access>>> = const { Cell::new(Vec::new()) };
+    static SPARE_CHUNKS: Cell<Vec<Chunk>> = const { Cell::new(Vec::new()) };
 }
 
 /// What the lanes of a warp know.
@@ -87,8 +88,7 @@ pub(crate) struct Races {
     pub actor: Actor,
     /// The reads of whole words, which are most accesses.
     reads: Reads,
-    /// For each chunk, the other accesses that no later one stands in for.
-    chunks: Vec<Vec<Access>>,
+    chunks: Vec<Chunk>,
 }
 
 impl Drop for Races {
@@ -100,8 +100,11 @@ impl Drop for Races {
 impl Races {
     pub fn new(threads: usize, chunk_count: usize) -> Self {
         let mut chunks = SPARE_CHUNKS.take();
-        chunks.iter_mut().take(chunk_count).for_each(Vec::clear);
-        chunks.resize(chunks.len().max(chunk_count), Vec::new());
+        for Chunk { writes, short_reads } in chunks.iter_mut().take(chunk_count) {
+            writes.clear();
+            short_reads.clear();
+        }
+        chunks.resize(chunks.len().max(chunk_count), Chunk::default());
         let reads = Reads::new(threads / WARP, chunk_count);
         Self { warps: vec![WarpClocks::default(); threads / WARP], actor: Actor::Thread, reads, chunks }
     }
@@ -134,49 +137,93 @@ impl Races {
         common
     }
 
-    #[inline]
-    pub fn access(&mut self, thread: usize, address: u32, len: usize, writes: bool) {
+    /// Who accesses the `len` bytes at `address`, and what they know.
+    #[inline(always)]
+    fn view<'a>(warps: &'a [WarpClocks], actor: &'a Actor, thread: usize, address: u32, len: usize) -> View<'a> {
         let warp = thread / WARP;
-        let own = self.warps[warp].of(thread % WARP);
+        let own = warps[warp].of(thread % WARP);
         let by_thread = Stamp { agent: warp as u8, epoch: own.0[warp], lane: Some((thread % WARP) as u8) };
-        let (stamp, known, offset, len) = match &self.actor {
-            Actor::Thread => (by_thread, Some(own), address as usize % CHUNK, len),
+        let (stamp, known, bytes) = match actor {
+            Actor::Thread => (by_thread, Some(own), (((1u32 << len) - 1) << (address as usize % CHUNK)) as u16),
             // Such work reads whole chunks, and any of the warp's lanes may stand for the rest.
-            Actor::Deferred(known) => (Stamp { lane: None, ..by_thread }, Some(&**known), 0, CHUNK),
-            Actor::Copy(stamp) => (*stamp, None, 0, CHUNK),
+            Actor::Deferred(known) => (Stamp { lane: None, ..by_thread }, Some(&**known), u16::MAX),
+            Actor::Copy(stamp) => (*stamp, None, u16::MAX),
         };
-        let mut new = Access { stamp, bytes: (((1u32 << len) - 1) << offset) as u16, writes };
-        let warps = self.warps.len();
+        View { new: Access { stamp, bytes }, by_thread, known }
+    }
+
+    #[inline(always)]
+    pub fn read(&mut self, thread: usize, address: u32, len: usize) {
+        let view = Self::view(&self.warps, &self.actor, thread, address, len);
         let chunk = address as usize / CHUNK;
-        let check = |new: Access, old: Access| {
-            let is_over = |known: &Clock| known.0[usize::from(old.stamp.agent)] > old.stamp.epoch;
-            if old.bytes & new.bytes != 0 && old.stamp != by_thread && !known.is_none_or(is_over) {
-                report(address, new, old, warps);
+        let Chunk { writes, short_reads } = &mut self.chunks[chunk];
+        if let Some(old) = writes.iter().find(|old| view.races_with(old)) {
+            report(address, ["read", "write"], old.stamp, self.warps.len());
+        }
+        if len >= WORD {
+            self.reads.record(chunk, view.new.bytes, view.new.stamp);
+        } else {
+            record_short_read(short_reads, view.new);
+        }
+    }
+
+    #[inline]
+    pub fn write(&mut self, thread: usize, address: u32, len: usize) {
+        let view = Self::view(&self.warps, &self.actor, thread, address, len);
+        let View { new, .. } = view;
+        let check = |old: &Access, kind| {
+            if view.races_with(old) {
+                report(address, ["write", kind], old.stamp, self.warps.len());
             }
         };
-        let earlier = &mut self.chunks[chunk];
-        earlier.iter().filter(|old| writes || old.writes).for_each(|&old| check(new, old));
-        if writes {
-            self.reads.take(chunk, new.bytes, |stamp| check(new, Access { stamp, writes: false, ..new }));
-        } else if len >= WORD {
-            return self.reads.record(chunk, offset / WORD..(offset + len) / WORD, stamp);
-        }
-        earlier.retain_mut(|old| {
-            if old.bytes & new.bytes != 0 && (writes || !old.writes && old.stamp.agent == stamp.agent) {
-                if !writes && old.stamp.epoch == stamp.epoch && old.stamp != stamp {
-                    new.stamp.lane = None;
-                }
-                old.bytes &= !new.bytes;
-            }
+        let chunk = address as usize / CHUNK;
+        let Chunk { writes, short_reads } = &mut self.chunks[chunk];
+        self.reads.take(chunk, new.bytes, |stamp| check(&Access { stamp, ..new }, "read"));
+        let outlives = |old: &mut Access, kind| {
+            check(old, kind);
+            old.bytes &= !new.bytes;
             old.bytes != 0
-        });
-        earlier.push(new);
+        };
+        short_reads.retain_mut(|old| outlives(old, "read"));
+        writes.retain(|old| outlives(old, "write"));
+        writes.push(new);
     }
 }
 
+/// An access, with what its actor knows. A copy that lands needs to know nothing.
+struct View<'a> {
+    new: Access,
+    /// The stamp of the running thread's own accesses, which its program orders.
+    by_thread: Stamp,
+    known: Option<&'a Clock>,
+}
+
+impl View<'_> {
+    #[inline(always)]
+    fn races_with(&self, old: &Access) -> bool {
+        let is_over = |known: &Clock| known.0[usize::from(old.stamp.agent) % AGENTS] > old.stamp.epoch;
+        !self.known.is_none_or(is_over) && old.bytes & self.new.bytes != 0 && old.stamp != self.by_thread
+    }
+}
+
+/// Lets `new` stand in for its warp's earlier reads of the same bytes.
+fn record_short_read(earlier: &mut Vec<Access>, mut new: Access) {
+    let stamp = new.stamp;
+    earlier.retain_mut(|old| {
+        if old.bytes & new.bytes != 0 && old.stamp.agent == stamp.agent {
+            if old.stamp.epoch == stamp.epoch && old.stamp != stamp {
+                new.stamp.lane = None;
+            }
+            old.bytes &= !new.bytes;
+        }
+        old.bytes != 0
+    });
+    earlier.push(new);
+}
+
 #[cold]
-fn report(address: u32, new: Access, old: Access, warps: usize) -> ! {
-    let other = match (usize::from(old.stamp.agent), old.stamp.lane) {
+fn report(address: u32, [new, old]: [&str; 2], by: Stamp, warps: usize) -> ! {
+    let other = match (usize::from(by.agent), by.lane) {
         (agent, _) if agent >= warps => "a copy".into(),
         (warp, Some(lane)) => format!("thread {}", warp * WARP + usize::from(lane)),
         (warp, None) => format!("warp {warp}"),

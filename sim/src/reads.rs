@@ -1,7 +1,6 @@
 //! Each warp's last read of each word of shared memory, for the race detector. Recording one takes no search.
 
 use std::cell::Cell;
-use std::ops::Range;
 
 use crate::WARP;
 use crate::memory::CHUNK;
@@ -43,8 +42,8 @@ impl Reads {
         Self { readers: vec![0; chunks], entries }
     }
 
-    #[inline]
-    pub fn record(&mut self, chunk: usize, words: Range<usize>, stamp: Stamp) {
+    #[inline(always)]
+    pub fn record(&mut self, chunk: usize, bytes: u16, stamp: Stamp) {
         let entries = &mut self.entries[usize::from(stamp.agent) * self.readers.len() + chunk];
         let warp = 1 << stamp.agent;
         if self.readers[chunk] & warp == 0 {
@@ -52,11 +51,13 @@ impl Reads {
             *entries = Entries::default();
         }
         let new = (stamp.epoch + 1) << LANE_BITS | stamp.lane.map_or(SEVERAL, Entry::from);
-        *entries = std::array::from_fn(|word| match entries[word] {
-            old if !words.contains(&word) => old,
-            old if old != new && old | SEVERAL == new | SEVERAL => new | SEVERAL,
-            _ => new,
-        });
+        // With masks in place of branches, the four words take one vector instruction a step.
+        let mask = |condition: bool| Entry::from(condition).wrapping_neg();
+        for (word, old) in entries.iter_mut().enumerate() {
+            let is_read = mask(u32::from(bytes) & 1 << (WORD * word) != 0);
+            let is_shared = mask(*old != new) & mask(*old | SEVERAL == new | SEVERAL);
+            *old = is_read & (new | is_shared & SEVERAL) | !is_read & *old;
+        }
     }
 
     /// Shows `visit` the reads of these `bytes` of a chunk, and forgets those of the words that they cover whole.

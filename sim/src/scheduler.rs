@@ -90,7 +90,7 @@ fn schedule(threads: &mut [Thread], random: &mut fastrand::Rng) {
         let waiting = || threads.iter().enumerate().filter_map(|(index, thread)| Some((index, thread.wait?)));
         let mut awaited = Vec::from_iter(waiting().filter_map(|(_, wait)| wait.mbarrier()));
         awaited.dedup();
-        if deferred::complete_one(&awaited, random) {
+        if deferred::complete_phase(&awaited, random) {
             continue;
         }
         let Some((index, wait)) = waiting().next() else { return deferred::check_awaited() };
