@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use comfy_table::{Table, presets::NOTHING};
 use rayon::prelude::*;
-use regex::Regex;
+use regex_lite::Regex;
 
 use crate::compiler::Module;
 
