@@ -45,6 +45,7 @@ pub const OPERATIONS: &[Operation] = &[
         execute: triangle_update,
     },
     plain!("int8-attention", Int8Attention, "Attention on int8. It writes out [lse]."),
+    plain!("attention", Attention, "Attention on floats, with int8 scores. It writes out [lse]."),
     plain!("quantize-int8", QuantizeInt8, "Floats to int8. It writes codes and scale.", echoed = "scale"),
     plain!("append-kv-int8", AppendKvInt8, "Quantizes k and v into a cache. It writes both caches and both scales."),
     plain!("mla-expand", MlaExpand, "MLA's low-rank projection. It writes out."),

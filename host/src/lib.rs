@@ -55,7 +55,7 @@ mod values;
 mod view;
 mod weights;
 
-pub use attention::{Int8Attention, Int8AttentionOutput};
+pub use attention::{Attention, AttentionOutput, Int8Attention, Int8AttentionOutput};
 pub use device::Device;
 pub use error::{Error, Result};
 pub use ferrokern_kernels::{DType, Tier};

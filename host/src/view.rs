@@ -168,9 +168,9 @@ impl<'a> View<'a> {
         [16, 8, 4, 2].into_iter().find(|&bytes| self.has_rows_made_of(bytes.into())).unwrap_or(1)
     }
 
-    /// The same codes, read as signed if they are held as u8.
+    /// The same tensor, with codes that are held as u8 read as signed.
     pub(crate) fn signed(&self) -> Self {
-        Self { dtype: DType::I8, ..self.clone() }
+        Self { dtype: if self.dtype == DType::U8 { DType::I8 } else { self.dtype }, ..self.clone() }
     }
 
     pub(crate) fn narrow(&self, axis: usize, range: Range<usize>) -> Self {

@@ -1,7 +1,7 @@
 """GPU kernels in Rust for PyTorch: linear attention, the triangle update, int8 attention and MLA."""
 
 from ferrokern import _native, _on_import, compat, nn
-from ferrokern._attention import append_kv_int8, int8_attention, quantize_int8
+from ferrokern._attention import append_kv_int8, attention, int8_attention, quantize_int8
 from ferrokern._dispatch import explain, preload
 from ferrokern._linear import linear_attention
 from ferrokern._mixer import gated_delta_mixer
@@ -15,6 +15,7 @@ __all__ = [
     "MlaProjection",
     "TriangleUpdate",
     "append_kv_int8",
+    "attention",
     "compat",
     "explain",
     "gated_delta_mixer",

@@ -1,4 +1,4 @@
-"""Attention on int8, and the ops that make its codes."""
+"""Attention on int8 and on floats, and the ops that make codes."""
 
 from typing import Any, Literal, TypedDict, overload
 
@@ -10,7 +10,7 @@ from ferrokern import _native
 from ferrokern._dispatch import Precision, call, declared, define, define_declared, under_autocast
 
 
-def _fake_attention(q: Tensor, v: Tensor, out_dtype: torch.dtype, return_lse: bool, **_: Any) -> list[Tensor]:
+def _fake_attention(q: Tensor, v: Tensor, return_lse: bool, out_dtype: torch.dtype | None = None, **_: Any) -> list[Tensor]:
     batch, queries, heads = q.shape[:3]
     out = q.new_empty((batch, queries, heads, v.shape[3]), dtype=out_dtype)
     return [out, q.new_empty((batch, heads, queries), dtype=torch.float32)] if return_lse else [out]
@@ -30,7 +30,9 @@ def _appended_to(k_cache: Tensor, v_cache: Tensor, k_scale: Tensor, v_scale: Ten
     return [k_cache, v_cache, *[scale for scale in (k_scale, v_scale) if scale.ndim > 1]]
 
 
-_attention = define_declared("int8_attention", _fake_attention, {"q": "[B, Sq, H, D]", "v": "[B, Sk, Hk, Dv]"})
+_LAYOUTS = {"q": "[B, Sq, H, D]", "v": "[B, Sk, Hk, Dv]"}
+_attention = define_declared("attention", _fake_attention, _LAYOUTS)
+_int8_attention = define_declared("int8_attention", _fake_attention, _LAYOUTS)
 _quantize = define_declared("quantize_int8", _fake_quantize, {"x": "[B, S, H, D]"})
 _append = define(
     f"append_kv_int8({declared('append_kv_int8', ['k_cache', 'v_cache', 'k_scale', 'v_scale'])}) -> ()",
@@ -43,14 +45,73 @@ _append = define(
 class _Options(TypedDict, total=False):
     causal: bool
     softmax_scale: float | None
-    out_dtype: torch.dtype
     cu_seqlens_q: Tensor | None
     cu_seqlens_k: Tensor | None
-    block_table: Tensor | None
     kv_lens: Tensor | None
     kv_starts: Tensor | None
     window: int | None
+    softcap: float | None
+    sinks: Tensor | None
+
+
+class _Int8Options(_Options, total=False):
+    out_dtype: torch.dtype
+    block_table: Tensor | None
     precision: Precision | None
+
+
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **options: Unpack[_Options]
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Unpack[_Options]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[_Options]
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    softmax_scale: float | None = None,
+    return_lse: bool = False,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """softmax(softmax_scale * q @ k.T) @ v on floats, with the scores from int8 codes that the kernels make.
+
+    q is [B, Sq, H, D], k [B, Sk, Hk, D], v [B, Sk, Hk, Dv] and out [B, Sq, H, Dv], all of one type. The error is about
+    1e-2. A causal query i sees the keys up to i + Sk - Sq. `return_lse` returns (out, lse).
+    """
+    if causal is None:  # The dispatcher would take it.
+        raise TypeError("causal is None: leave it out for its default")
+    outputs: list[Tensor] = call(
+        _attention,
+        q=q,
+        k=k,
+        v=v,
+        causal=causal,
+        return_lse=return_lse,
+        softmax_scale=softmax_scale,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        kv_lens=kv_lens,
+        kv_starts=kv_starts,
+        window=window,
+        softcap=softcap,
+        sinks=sinks,
+    )
+    return (outputs[0], outputs[1]) if return_lse else outputs[0]
 
 
 @overload
@@ -63,7 +124,7 @@ def int8_attention(
     v_scale: Tensor,
     *,
     return_lse: Literal[False] = False,
-    **options: Unpack[_Options],
+    **options: Unpack[_Int8Options],
 ) -> Tensor: ...
 @overload
 def int8_attention(
@@ -75,7 +136,7 @@ def int8_attention(
     v_scale: Tensor,
     *,
     return_lse: Literal[True],
-    **options: Unpack[_Options],
+    **options: Unpack[_Int8Options],
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def int8_attention(
@@ -87,7 +148,7 @@ def int8_attention(
     v_scale: Tensor,
     *,
     return_lse: bool,
-    **options: Unpack[_Options],
+    **options: Unpack[_Int8Options],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def int8_attention(
     q: Tensor,
@@ -108,6 +169,8 @@ def int8_attention(
     kv_starts: Tensor | None = None,
     window: int | None = None,
     precision: Precision | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(softmax_scale * (q * q_scale) @ (k * k_scale).T) @ (v * v_scale), on int8 codes.
 
@@ -117,7 +180,7 @@ def int8_attention(
     if causal is None or out_dtype is None:  # The dispatcher would take either.
         raise TypeError(f"{'causal' if causal is None else 'out_dtype'} is None: leave it out for its default")
     outputs: list[Tensor] = call(
-        _attention,
+        _int8_attention,
         q=q,
         k=k,
         v=v,
@@ -135,6 +198,8 @@ def int8_attention(
         return_lse=return_lse,
         window=window,
         precision=under_autocast(precision, q),
+        softcap=softcap,
+        sinks=sinks,
     )
     return (outputs[0], outputs[1]) if return_lse else outputs[0]
 

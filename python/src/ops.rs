@@ -1,7 +1,9 @@
 //! The ops that keep nothing between calls.
 
 use ferrokern::bindings::Declared;
-use ferrokern::{AppendKvInt8, Device, GatedDeltaMixer, Int8Attention, LinearAttention, MlaExpand, QuantizeInt8, Tier};
+use ferrokern::{
+    AppendKvInt8, Attention, Device, GatedDeltaMixer, Int8Attention, LinearAttention, MlaExpand, QuantizeInt8, Tier,
+};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -39,6 +41,7 @@ ops! {
     "linear_attention": LinearAttention,
     "gated_delta_mixer": GatedDeltaMixer,
     "int8_attention": Int8Attention,
+    "attention": Attention,
     "quantize_int8": QuantizeInt8,
     "append_kv_int8": AppendKvInt8,
     "mla_expand": MlaExpand,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ndarray::{Array1, Array2, ArrayView2, Axis, s};
+use ndarray::{Array1, Array2, ArrayView2, ArrayViewMut1, Axis, aview_mut1, s};
 
 /// Queries whose scores exist at one time.
 pub const QUERY_BLOCK: usize = 64;
@@ -16,6 +16,8 @@ pub struct Attention {
     pub causal: bool,
     /// The most keys that a causal query sees.
     pub window: usize,
+    /// Replaces each scaled score s by `softcap · tanh(s / softcap)`.
+    pub softcap: Option<f64>,
 }
 
 impl Attention {
@@ -33,6 +35,7 @@ impl Attention {
             out: Array2::zeros((q.nrows(), value_dim)),
             q: q * self.softmax_scale,
             visible,
+            softcap: self.softcap,
         }
     }
 }
@@ -42,6 +45,7 @@ impl Attention {
 pub struct OnlineSoftmax {
     q: Array2<f64>,
     visible: Vec<Range<usize>>,
+    softcap: Option<f64>,
     /// Each row's largest score.
     max: Array1<f64>,
     /// `Σ exp(score − max)`.
@@ -66,15 +70,30 @@ impl OnlineSoftmax {
                     continue;
                 }
                 let mut scores = scores.slice_mut(s![own]);
-                let max = scores.fold(self.max[row], |max, &score| max.max(score));
-                let rescale = (self.max[row] - max).exp();
-                scores.mapv_inplace(|score| (score - max).exp());
-                self.max[row] = max;
-                self.sum[row] = self.sum[row] * rescale + scores.sum();
-                self.out.row_mut(row).mapv_inplace(|out| out * rescale);
+                if let Some(cap) = self.softcap {
+                    scores.mapv_inplace(|score| cap * (score / cap).tanh());
+                }
+                self.weigh(row, scores);
             }
             self.out.slice_mut(s![rows, ..]).scaled_add(1.0, &scores.dot(&v.slice(s![seen, ..])));
         }
+    }
+
+    /// Adds one more logit to a row, whose value is zero.
+    pub fn add_sink(&mut self, row: usize, logit: f64) {
+        if logit != f64::NEG_INFINITY {
+            self.weigh(row, aview_mut1(&mut [logit]));
+        }
+    }
+
+    /// Turns a row's new `scores` into weights, and rescales its earlier sums to go with them.
+    fn weigh(&mut self, row: usize, mut scores: ArrayViewMut1<f64>) {
+        let max = scores.fold(self.max[row], |max, &score| max.max(score));
+        let rescale = (self.max[row] - max).exp();
+        scores.mapv_inplace(|score| (score - max).exp());
+        self.max[row] = max;
+        self.sum[row] = self.sum[row] * rescale + scores.sum();
+        self.out.row_mut(row).mapv_inplace(|out| out * rescale);
     }
 
     /// out, `[rows, Dv]`, and lse, `[rows]`. A row that saw no key gives zeros and −inf.
@@ -92,7 +111,7 @@ mod tests {
 
     #[test]
     fn equal_scores_average_the_window() {
-        let attention = Attention { softmax_scale: 1.0, causal: true, window: 2 };
+        let attention = Attention { softmax_scale: 1.0, causal: true, window: 2, softcap: None };
         let visible = (0..4).map(|query| attention.visible(query, 4, 3)).collect();
         let mut softmax = attention.start(Array2::zeros((4, 1)), visible, 1);
         softmax.add(0, Array2::ones((3, 1)).view(), array![[2.0], [4.0], [8.0]].view());
@@ -102,8 +121,19 @@ mod tests {
     }
 
     #[test]
+    fn a_sink_shares_the_softmax_and_is_not_capped() {
+        let attention = Attention { softmax_scale: 1.0, causal: false, window: 1, softcap: Some(2f64.ln()) };
+        let mut softmax = attention.start(array![[1.0], [1.0]], vec![0..0, 0..1], 1);
+        softmax.add(0, array![[100.0]].view(), array![[8.0]].view());
+        (0..2).for_each(|row| softmax.add_sink(row, 6f64.ln()));
+        let (out, lse) = softmax.finish();
+        assert!(out[[0, 0]] == 0.0 && (lse[0] - 6f64.ln()).abs() < 1e-14);
+        assert!((out[[1, 0]] - 2.0).abs() < 1e-14 && (lse[1] - 8f64.ln()).abs() < 1e-14);
+    }
+
+    #[test]
     fn a_later_and_larger_score_rescales_the_earlier_keys() {
-        let attention = Attention { softmax_scale: 3f64.ln(), causal: false, window: 1 };
+        let attention = Attention { softmax_scale: 3f64.ln(), causal: false, window: 1, softcap: None };
         let mut softmax = attention.start(array![[1.0]], vec![attention.visible(0, 1, 2)], 1);
         softmax.add(0, array![[0.0]].view(), array![[8.0]].view());
         softmax.add(1, array![[1.0]].view(), array![[4.0]].view());

@@ -1,15 +1,38 @@
-//! A checked call of [`Int8Attention`], and what follows from its arguments.
+//! A checked call of either attention, and what follows from its arguments.
 
 use ferrokern_reference::Span;
 
-use super::Int8Attention;
 use crate::check::Argument;
 use crate::op::Checked;
 use crate::sequences::Sequences;
-use crate::{DType, Error, OutputSpec, Result, View};
+use crate::{DType, Error, OutputSpec, Precision, Result, View};
+
+/// The arguments of both ops, under the same names.
+pub struct Arguments<'v> {
+    pub q: &'v View<'v>,
+    pub k: &'v View<'v>,
+    pub v: &'v View<'v>,
+    /// Those of q, k and v, if these are codes.
+    pub scales: Option<[&'v View<'v>; 3]>,
+    pub cu_seqlens_q: Option<&'v View<'v>>,
+    pub cu_seqlens_k: Option<&'v View<'v>>,
+    pub block_table: Option<&'v View<'v>>,
+    pub kv_lens: Option<&'v View<'v>>,
+    pub kv_starts: Option<&'v View<'v>>,
+    pub sinks: Option<&'v View<'v>>,
+    pub causal: bool,
+    pub softmax_scale: Option<f64>,
+    pub softcap: Option<f64>,
+    pub window: Option<usize>,
+    pub out_dtype: DType,
+    pub return_lse: bool,
+    pub precision: Precision,
+    /// All the tensors, with their names.
+    pub tensors: Vec<Argument<'v>>,
+}
 
 pub struct Call<'v> {
-    pub op: &'v Int8Attention<'v>,
+    pub op: Arguments<'v>,
     pub queries: Sequences<'v>,
     /// With pages, each sequence has as many tokens as a row of the table can hold.
     pub keys: Sequences<'v>,
@@ -26,7 +49,7 @@ impl Call<'_> {
 
     /// Whether k or v has a scale for each token.
     pub fn scales_each_key(&self) -> bool {
-        self.op.k_scale.shape.len() > 1 || self.op.v_scale.shape.len() > 1
+        self.op.scales.is_some_and(|[_, k, v]| k.shape.len() > 1 || v.shape.len() > 1)
     }
 
     /// How many heads a prefill's blocks take side by side, so that their keys and values stay in L2.
@@ -40,12 +63,12 @@ impl Call<'_> {
 
     /// Reads and checks the indices. For each sequence, it gives the runs of k that hold the keys that nothing hides.
     pub fn key_runs(&self) -> Result<Vec<Vec<Span>>> {
-        let op = self.op;
+        let op = &self.op;
         let mut spans = self.keys.spans()?;
-        for (span, len) in spans.iter_mut().zip(self.positions("kv_lens", &op.kv_lens)?) {
+        for (span, len) in spans.iter_mut().zip(self.positions("kv_lens", op.kv_lens)?) {
             span.tokens.end = len;
         }
-        for (span, start) in spans.iter_mut().zip(self.positions("kv_starts", &op.kv_starts)?) {
+        for (span, start) in spans.iter_mut().zip(self.positions("kv_starts", op.kv_starts)?) {
             span.tokens.start = start.min(span.tokens.end);
         }
         let Some(table) = &op.block_table else { return Ok(spans.into_iter().map(|span| vec![span]).collect()) };
@@ -71,7 +94,7 @@ impl Call<'_> {
         spans.into_iter().map(runs).collect()
     }
 
-    fn positions(&self, name: &str, positions: &Option<View>) -> Result<Vec<usize>> {
+    fn positions(&self, name: &str, positions: Option<&View>) -> Result<Vec<usize>> {
         let capacity = self.keys.tokens;
         let holder = if self.op.block_table.is_some() { "block_table" } else { "k" };
         let position = |value: i64| {
@@ -79,13 +102,13 @@ impl Call<'_> {
                 || format!("holds {value}, but must be from 0 to the {capacity} keys that {holder} has room for");
             usize::try_from(value).ok().filter(|&value| value <= capacity).ok_or_else(|| Error::value(name, problem()))
         };
-        positions.as_ref().map_or(Ok(vec![]), |positions| positions.indices()?.into_iter().map(position).collect())
+        positions.map_or(Ok(vec![]), |positions| positions.indices()?.into_iter().map(position).collect())
     }
 }
 
 impl Checked for Call<'_> {
     fn inputs(&self) -> Vec<Argument<'_>> {
-        self.op.read_tensors()
+        self.op.tensors.clone()
     }
 
     fn outputs(&self) -> Vec<OutputSpec> {

@@ -1,4 +1,4 @@
-//! [`Int8Attention`](super::Int8Attention) on the reference.
+//! Both attentions on the reference.
 
 use std::ops::Range;
 
@@ -6,8 +6,7 @@ use ferrokern_reference::Span;
 use ferrokern_reference::attention::{Attention, QUERY_BLOCK};
 use ndarray::{Array3, ArrayD, Axis, aview0};
 
-use super::Int8Attention;
-use super::call::Call;
+use super::call::{Arguments, Call};
 use crate::backend::cpu::{BYTES_PER_INDEX, blocks, check_room, in_parallel};
 use crate::{Result, View};
 
@@ -49,10 +48,14 @@ pub unsafe fn compute(call: &Call, outputs: &[&View]) -> Result<()> {
         spans.map(move |span| Queries { span, sequence, keys })
     }));
 
-    let op = call.op;
+    let op = &call.op;
     let kv_heads = call.heads / call.group;
-    let reference =
-        Attention { softmax_scale: call.softmax_scale(), causal: op.causal, window: op.window.unwrap_or(usize::MAX) };
+    let reference = Attention {
+        softmax_scale: call.softmax_scale(),
+        causal: op.causal,
+        window: op.window.unwrap_or(usize::MAX),
+        softcap: op.softcap,
+    };
     // Appending to an array may hold it three times over.
     let scratch = 3 * (job_tokens * call.group + KEY_BLOCK) * (call.key_dim + call.value_dim + QUERY_BLOCK);
     in_parallel(0..queries.len() * kv_heads, scratch, |job| {
@@ -83,7 +86,7 @@ fn in_key_blocks(runs: Vec<Span>) -> Vec<Vec<Span>> {
 /// # Safety
 /// That part of `out` and of `lse`, `[B, Sq, H]`, must be host memory that nothing else touches.
 unsafe fn attend(
-    op: &Int8Attention,
+    op: &Arguments,
     reference: Attention,
     Queries { span, sequence, keys }: &Queries,
     kv_head: usize,
@@ -97,14 +100,19 @@ unsafe fn attend(
     let visible = |token| reference.visible(token - sequence.tokens.start, sequence.tokens.len(), key_count);
     let seen = visible(span.tokens.start).start..visible(span.tokens.end - 1).end;
 
-    let q = dequantize(&op.q, &op.q_scale, std::slice::from_ref(span), heads.clone())?;
+    let [q_scale, k_scale, v_scale] = op.scales.map_or([None; 3], |scales| scales.map(Some));
+    let q = dequantize(op.q, q_scale, std::slice::from_ref(span), heads.clone())?;
     let q = q.into_shape_with_order((tokens * group, op.q.shape[3])).expect("as many elements");
     let visible = span.tokens.clone().flat_map(|token| std::iter::repeat_n(visible(token), group));
     let mut softmax = reference.start(q, visible.collect(), op.v.shape[3]);
     for (block, runs) in keys.iter().enumerate().take(seen.end.div_ceil(KEY_BLOCK)).skip(seen.start / KEY_BLOCK) {
-        let k = dequantize(&op.k, &op.k_scale, runs, kv_head..kv_head + 1)?;
-        let v = dequantize(&op.v, &op.v_scale, runs, kv_head..kv_head + 1)?;
+        let k = dequantize(op.k, k_scale, runs, kv_head..kv_head + 1)?;
+        let v = dequantize(op.v, v_scale, runs, kv_head..kv_head + 1)?;
         softmax.add(block * KEY_BLOCK, k.index_axis(Axis(1), 0), v.index_axis(Axis(1), 0));
+    }
+    if let Some(sinks) = op.sinks {
+        let sinks: ArrayD<f64> = sinks.narrow(0, heads.clone()).values()?;
+        (0..tokens * group).for_each(|row| softmax.add_sink(row, sinks[row % group]));
     }
 
     let (rows, totals) = softmax.finish();
@@ -118,15 +126,17 @@ unsafe fn attend(
     Ok(())
 }
 
-/// The tokens of `runs`, one after the other, as `[tokens, heads, channels]`.
-fn dequantize(codes: &View, scale: &View, runs: &[Span], heads: Range<usize>) -> Result<Array3<f64>> {
-    let mut values = Array3::zeros((0, heads.len(), codes.shape[3]));
-    for run in runs {
-        let scale = if scale.shape.len() == 1 { scale.clone() } else { scale.of_span(run) };
-        let last = scale.shape.len();
-        let scale: ArrayD<f64> = scale.narrow(last - 1, heads.clone()).values()?;
-        let mut run = codes.of_span(run).narrow(1, heads.clone()).signed().values()?;
-        run *= &scale.insert_axis(Axis(last));
+/// The tokens of `runs`, one after the other, as `[tokens, heads, channels]`. With a `scale`, `tensor` holds codes.
+fn dequantize(tensor: &View, scale: Option<&View>, runs: &[Span], heads: Range<usize>) -> Result<Array3<f64>> {
+    let mut values = Array3::zeros((0, heads.len(), tensor.shape[3]));
+    for span in runs {
+        let mut run = tensor.of_span(span).narrow(1, heads.clone()).signed().values()?;
+        if let Some(scale) = scale {
+            let scale = if scale.shape.len() == 1 { scale.clone() } else { scale.of_span(span) };
+            let last = scale.shape.len();
+            let scale: ArrayD<f64> = scale.narrow(last - 1, heads.clone()).values()?;
+            run *= &scale.insert_axis(Axis(last));
+        }
         values.append(Axis(0), run.view()).expect("all runs have the same heads and channels");
     }
     Ok(values)

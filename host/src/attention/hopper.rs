@@ -19,7 +19,7 @@ pub struct Fitted {
 }
 
 pub fn fit(call: &Call, out: &View) -> Result<Fitted, Unfit> {
-    let op = call.op;
+    let op = &call.op;
     let kernel = ATTENTION_HOPPER.get(|kernel| {
         call.key_dim <= kernel.key_dim
             && call.value_dim <= kernel.value_dim
@@ -33,9 +33,9 @@ pub fn fit(call: &Call, out: &View) -> Result<Fitted, Unfit> {
     }
     let map = |name, view, rows| named(name, view).map(&[3, 1, 2, 0], rows as u32);
     let maps = HopperMaps {
-        q: map("q", &op.q, kernel.settings.block_q)?,
-        k: map("k", &op.k, key_rows)?,
-        v: map("v", &op.v, key_rows)?,
+        q: map("q", op.q, kernel.settings.block_q)?,
+        k: map("k", op.k, key_rows)?,
+        v: map("v", op.v, key_rows)?,
     };
     named("out", out).check_mappable()?;
     Ok(Fitted { kernel, maps })

@@ -1,4 +1,4 @@
-//! Attention on int8 queries, keys and values.
+//! Attention with int8 scores: on codes, or on floats that the kernels quantize themselves.
 
 mod ampere;
 mod call;
@@ -73,6 +73,10 @@ arguments! {
             window: Option<usize> = None,
             /// The default is exact for an f32 output, and fast otherwise.
             precision: Option<Precision> = None,
+            /// Replaces each scaled score s by `softcap · tanh(s / softcap)`, before the mask.
+            softcap: Option<f64> = None,
+            /// `[H]`: one more logit in each of a head's rows, with a value of zero. It is neither scaled nor capped.
+            sinks: Option<View<'a>> = None,
         }
     }
 }
@@ -92,6 +96,69 @@ impl Op for Int8Attention<'_> {
 
     fn run(&self, device: &Device) -> Result<Self::Output> {
         run_owned(self, device).map(|(out, lse)| Int8AttentionOutput { out, lse })
+    }
+}
+
+arguments! {
+    /// Softmax attention on floats, with the scores taken from int8 codes of q and k that the kernels make themselves.
+    ///
+    /// The outputs are `out`, `[B, Sq, H, Dv]` in q's type, and with [`return_lse`](Self::return_lse) `lse`, `[B, H, Sq]`
+    /// in f32. They are within 3e-2 of the formula on typical inputs. The `cpu` back end does not quantize.
+    ///
+    /// ```
+    /// use ferrokern::{Attention, Device, Op, Tensor};
+    ///
+    /// let device = Device::cpu();
+    /// let zeros = Tensor::from_slice(&device, &[1, 2, 1, 1], &[0f32, 0.0])?;
+    /// let v = Tensor::from_slice(&device, &[1, 2, 1, 1], &[5f32, 15.0])?;
+    /// let mut op = Attention::new(&zeros, &zeros, &v);
+    /// op.causal = true;
+    /// assert_eq!(op.run(&device)?.out.to_vec::<f32>()?, [5.0, 10.0]);
+    /// # Ok::<(), ferrokern::Error>(())
+    /// ```
+    #[derive(Clone, Debug)]
+    pub struct Attention<'a> {
+        required {
+            /// `[B, Sq, H, D]`, in f32, bf16 or f16. D is at most 256.
+            q: View<'a>,
+            /// `[B, Sk, Hk, D]`, in q's type. Hk divides H: grouped-query attention.
+            k: View<'a>,
+            /// Like k, with Dv channels, at most 256.
+            v: View<'a>,
+        }
+        optional {
+            /// Whether query i sees only the keys up to `i + Sk − Sq`. The default is false.
+            causal: bool = false,
+            /// Whether the natural logarithm of each softmax's sum is an output.
+            return_lse: bool = false,
+            /// Multiplies the scores. The default is 1 / √D.
+            softmax_scale: Option<f64> = None,
+            /// `[N + 1]`: the bounds of N sequences' queries, packed along Sq with B = 1. It needs `cu_seqlens_k`.
+            cu_seqlens_q: Option<View<'a>> = None,
+            /// `[N + 1]`: the bounds of those sequences' keys.
+            cu_seqlens_k: Option<View<'a>> = None,
+            /// `[B]`: each sequence's own Sk, for a cache that is partly filled.
+            kv_lens: Option<View<'a>> = None,
+            /// `[B]`: hides the keys before this position, for left padding.
+            kv_starts: Option<View<'a>> = None,
+            /// The most keys that a causal query sees: the last ones.
+            window: Option<usize> = None,
+            /// Replaces each scaled score s by `softcap · tanh(s / softcap)`, before the mask.
+            softcap: Option<f64> = None,
+            /// `[H]`: one more logit in each of a head's rows, with a value of zero. It is neither scaled nor capped.
+            sinks: Option<View<'a>> = None,
+        }
+    }
+}
+
+/// What [`Attention`] returns.
+pub type AttentionOutput = Int8AttentionOutput;
+
+impl Op for Attention<'_> {
+    type Output = AttentionOutput;
+
+    fn run(&self, device: &Device) -> Result<Self::Output> {
+        run_owned(self, device).map(|(out, lse)| AttentionOutput { out, lse })
     }
 }
 

@@ -6,7 +6,7 @@ use super::call::Call;
 use super::{ampere, hopper, split_kv};
 use crate::planner::Planner;
 use crate::view::optional_param;
-use crate::{Precision, Result, Tier, View};
+use crate::{Result, Tier, View};
 
 /// A call with up to this many queries a sequence, on average, is a decode.
 const DECODE_QUERIES: usize = 16;
@@ -14,21 +14,22 @@ const DECODE_QUERIES: usize = 16;
 const LONG_KEYS: usize = 512;
 
 pub fn plan(call: &Call, outputs: &[&View], planner: &mut Planner) -> Result<()> {
-    let op = call.op;
+    let op = &call.op;
+    let Some([q_scale, k_scale, v_scale]) = op.scales else { todo!() };
     let params = Params {
         q: op.q.param(),
         k: op.k.param(),
         v: op.v.param(),
-        q_scale: op.q_scale.param(),
-        k_scale: op.k_scale.param(),
-        v_scale: op.v_scale.param(),
+        q_scale: q_scale.param(),
+        k_scale: k_scale.param(),
+        v_scale: v_scale.param(),
         out: outputs[0].param(),
         lse: optional_param(outputs.get(1).copied()),
         queries: call.queries.param(),
         keys: call.keys.param(),
-        kv_lens: optional_param(op.kv_lens.as_ref()),
-        kv_starts: optional_param(op.kv_starts.as_ref()),
-        block_table: optional_param(op.block_table.as_ref()),
+        kv_lens: optional_param(op.kv_lens),
+        kv_starts: optional_param(op.kv_starts),
+        block_table: optional_param(op.block_table),
         pages: op.k.shape[0] as u32,
         page_size: op.k.shape[1] as u32,
         heads: call.heads as u32,
@@ -43,7 +44,7 @@ pub fn plan(call: &Call, outputs: &[&View], planner: &mut Planner) -> Result<()>
     };
 
     let out = outputs[0];
-    let precision = Precision::resolve(op.precision, op.out_dtype);
+    let precision = op.precision;
     let can_split = planner.has(Tier::Ampere) && split_kv::fits(&params, out);
     if can_split && op.q.shape[0] * op.q.shape[1] <= DECODE_QUERIES * call.queries.count {
         return split_kv::plan(call, params, true, planner);
