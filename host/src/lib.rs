@@ -70,6 +70,8 @@ pub use mla::{
 pub use op::{Op, OutputSpec};
 pub use plan::Plan;
 pub use precision::Precision;
+#[doc(hidden)]
+pub use quantize::QuantizeStep;
 pub use quantize::{AppendKvInt8, Per, QuantizeInt8, QuantizeInt8Output};
 pub use tensor::{Element, Tensor};
 #[doc(hidden)]

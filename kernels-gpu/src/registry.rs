@@ -14,6 +14,7 @@ static REGISTRY: &[&dyn Entry] = &[
     &attention::HEAD_SCALES,
     &attention::QUANTIZE,
     &attention::QUANTIZE_SHORT,
+    &attention::QUANTIZE_STEP,
     &linear::LINEAR_AMPERE,
     &linear::LINEAR_CHANNEL_GATES,
     &linear::LINEAR_DECODE,

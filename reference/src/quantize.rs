@@ -13,6 +13,12 @@ pub fn scale(amax: f64) -> f64 {
     (floored / 127.0).into()
 }
 
+/// `x − offset`, rounded to f32.
+pub fn centred(mut x: ArrayD<f64>, offset: ArrayD<f64>) -> ArrayD<f64> {
+    x.zip_mut_with(&offset, |x, &offset| *x = (*x as f32 - offset as f32).into());
+    x
+}
+
 /// The codes of `x`. `scale` broadcasts to its shape without the last dimension.
 pub fn codes(mut x: ArrayD<f64>, scale: ArrayD<f64>) -> ArrayD<f64> {
     let last = Axis(scale.ndim());

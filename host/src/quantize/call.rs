@@ -1,7 +1,7 @@
-//! Checked calls of [`QuantizeInt8`] and [`AppendKvInt8`](super::AppendKvInt8).
+//! Checked calls of [`QuantizeInt8`], [`AppendKvInt8`](super::AppendKvInt8) and [`QuantizeStep`](super::QuantizeStep).
 
 use super::{Per, QuantizeInt8};
-use crate::check::Argument;
+use crate::check::{Argument, given};
 use crate::op::Checked;
 use crate::{DType, OutputSpec, Result, View};
 
@@ -78,5 +78,36 @@ impl Checked for Append<'_> {
 
     fn check_indices(&self) -> Result<()> {
         self.read_slots().map(drop)
+    }
+}
+
+pub struct Step<'v> {
+    pub q: &'v View<'v>,
+    pub append: Append<'v>,
+    pub k_offset: Option<&'v View<'v>>,
+}
+
+impl<'v> Step<'v> {
+    pub fn queries(&self, outputs: &[&'v View]) -> Conversion<'v> {
+        Conversion { x: self.q, codes: outputs[0], scale: outputs[1], computes_scale: true }
+    }
+}
+
+impl Checked for Step<'_> {
+    fn inputs(&self) -> Vec<Argument<'_>> {
+        [self.append.inputs(), given([("q", Some(self.q)), ("k_offset", self.k_offset)])].concat()
+    }
+
+    fn updated(&self) -> Vec<Argument<'_>> {
+        self.append.updated()
+    }
+
+    fn outputs(&self) -> Vec<OutputSpec> {
+        let shape = &self.q.shape;
+        vec![OutputSpec::new("codes", DType::I8, shape), OutputSpec::new("scale", DType::F32, &shape[..3])]
+    }
+
+    fn check_indices(&self) -> Result<()> {
+        self.append.check_indices()
     }
 }

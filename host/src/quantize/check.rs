@@ -1,7 +1,7 @@
-//! Checks the arguments of [`QuantizeInt8`] and [`AppendKvInt8`].
+//! Checks the arguments of [`QuantizeInt8`], [`AppendKvInt8`] and [`QuantizeStep`].
 
-use super::call::{Append, Quantize};
-use super::{AppendKvInt8, QuantizeInt8};
+use super::call::{Append, Quantize, Step};
+use super::{AppendKvInt8, QuantizeInt8, QuantizeStep};
 use crate::Result;
 use crate::check::{Argument, CODES, FLOATS, INDICES, named};
 use crate::op::Definition;
@@ -46,5 +46,22 @@ impl Definition for AppendKvInt8<'_> {
         }
         let slots = named("slots", &self.slots).of_type(INDICES)?.shaped("[B, S]", &[batch, tokens])?;
         Ok(Append { sides, slots, read: self.read_tensors() })
+    }
+}
+
+impl Definition for QuantizeStep<'_> {
+    type Checked<'s>
+        = Step<'s>
+    where
+        Self: 's;
+
+    fn check(&self) -> Result<Step<'_>> {
+        floats(named("q", &self.q))?;
+        let append = self.append.check()?;
+        if let Some(k_offset) = &self.k_offset {
+            let [batch, _, heads, channels] = floats(append.sides[0][0])?;
+            named("k_offset", k_offset).of_type(FLOATS)?.shaped("[B, Hk, D]", &[batch, heads, channels])?;
+        }
+        Ok(Step { q: &self.q, append, k_offset: self.k_offset.as_ref() })
     }
 }

@@ -1,4 +1,4 @@
-//! [`QuantizeInt8`](super::QuantizeInt8) and [`AppendKvInt8`](super::AppendKvInt8) on the reference.
+//! The ops that quantize, on the reference.
 
 use ferrokern_reference::quantize;
 use ndarray::{ArrayD, Axis, Ix2, aview0};
@@ -25,14 +25,22 @@ pub unsafe fn quantize(Conversion { x, codes, scale, computes_scale }: Conversio
     in_parallel(token_blocks(&x.shape, tokens), SCRATCH_PER_VALUE * tokens * token_values, |span| {
         let scale = if is_per_token { scale.of_span(&span) } else { scale.clone() };
         // SAFETY: what this writes are parts of the outputs that no other job has.
-        unsafe { convert(&x.of_span(&span), &scale, computes_scale && is_per_token, &codes.of_span(&span)) }
+        unsafe { convert(x.of_span(&span).values()?, &scale, computes_scale && is_per_token, &codes.of_span(&span)) }
     })
 }
 
 /// # Safety
 /// The same, and the slots must lie in the cache.
-pub unsafe fn append(
+pub unsafe fn append([k, v]: [Conversion; 2], k_offset: Option<&View>, slots: &[Option<usize>]) -> Result<()> {
+    // SAFETY: the caller's promise is the same.
+    unsafe { append_one(k, k_offset, slots).and_then(|()| append_one(v, None, slots)) }
+}
+
+/// # Safety
+/// As for [`append`].
+unsafe fn append_one(
     Conversion { x, codes, scale, computes_scale }: Conversion,
+    offset: Option<&View>,
     slots: &[Option<usize>],
 ) -> Result<()> {
     check_room(SCRATCH_PER_VALUE * x.shape[2] * x.shape[3] * size_of::<f64>())?;
@@ -42,8 +50,12 @@ pub unsafe fn append(
         let Some(slot) = slot else { continue };
         let (page, row) = (slot / page_size, slot % page_size);
         let scale = if computes_scale { scale.at(page).at(row) } else { scale.clone() };
+        let mut values = x.at(token / tokens).at(token % tokens).values()?;
+        if let Some(offset) = offset {
+            values = quantize::centred(values, offset.at(token / tokens).values()?);
+        }
         // SAFETY: these are parts of what the caller vouches for.
-        unsafe { convert(&x.at(token / tokens).at(token % tokens), &scale, computes_scale, &codes.at(page).at(row)) }?;
+        unsafe { convert(values, &scale, computes_scale, &codes.at(page).at(row)) }?;
     }
     Ok(())
 }
@@ -67,8 +79,7 @@ unsafe fn write_head_scales(x: &View, scale: &View) -> Result<()> {
 ///
 /// # Safety
 /// What it writes must be host memory that nothing else touches.
-unsafe fn convert(x: &View, scale: &View, computes_scale: bool, codes: &View) -> Result<()> {
-    let x: ArrayD<f64> = x.values()?;
+unsafe fn convert(x: ArrayD<f64>, scale: &View, computes_scale: bool, codes: &View) -> Result<()> {
     if computes_scale {
         let scales = x.map_axis(Axis(x.ndim() - 1), |line| quantize::scale(quantize::amax(0.0, line)));
         // SAFETY: the caller vouches for it.

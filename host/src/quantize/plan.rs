@@ -1,9 +1,9 @@
-//! Plans [`QuantizeInt8`](super::QuantizeInt8) and [`AppendKvInt8`](super::AppendKvInt8).
+//! Plans the ops that quantize.
 
 use ferrokern_kernels::Kernel;
 use ferrokern_kernels::attention::*;
 
-use super::call::Conversion;
+use super::call::{Conversion, Step};
 use crate::planner::{Planner, count_tiles};
 use crate::view::optional_param;
 use crate::{Result, View};
@@ -50,4 +50,20 @@ pub fn quantize(conversion: Conversion, planner: &mut Planner) -> Result<()> {
 pub fn append(conversions: [Conversion; 2], slots: &View, planner: &mut Planner) -> Result<()> {
     let params = params(conversions, Some(slots));
     planner.launch_several(&APPEND, &conversions[0].x.shape[..3], groups_per_block(&APPEND, &params), params)
+}
+
+pub fn step(call: &Step, outputs: &[&View], planner: &mut Planner) -> Result<()> {
+    let conversions = call.append.conversions();
+    let mut append = params(conversions, Some(call.append.slots.view));
+    let k_offset = call.k_offset.map(|offset| offset.with_axis(1));
+    append.first.is_aligned &= k_offset.iter().all(|offset| offset.has_rows_aligned_to(16));
+    let queries = params([call.queries(outputs); 2], None);
+
+    let blocks = |x: &View, params: &QuantizeParams| {
+        count_tiles(&x.shape[..3]).map(|rows| rows.div_ceil(QUANTIZE_STEP.info.threads >> params.lane_bits))
+    };
+    let kv_blocks = blocks(conversions[0].x, &append)?;
+    let all_blocks = 2 * kv_blocks as usize + blocks(call.q, &queries)? as usize;
+    let params = QuantizeStepParams { append, queries, k_offset: optional_param(k_offset.as_ref()), kv_blocks };
+    planner.launch(&QUANTIZE_STEP, &[all_blocks], (), params)
 }

@@ -67,6 +67,26 @@ kernel! {
     pub static HEAD_SCALES: General<(), QuantizeParams> = raise_scales;
 }
 
+/// Parameters of [`QUANTIZE_STEP`].
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct QuantizeStepParams {
+    /// The keys and the values, as for [`APPEND`].
+    pub append: QuantizeParams,
+    /// The queries, as for [`QUANTIZE`].
+    pub queries: QuantizeParams,
+    /// `[B, S, Hk, D]`, with a stride of 0 along S: what is subtracted from the keys, if it is given.
+    pub k_offset: Tensor<4>,
+    /// The blocks that the keys take. The values take as many, and the queries the rest.
+    pub kv_blocks: u32,
+}
+
+kernel! {
+    /// [`APPEND`] and [`QUANTIZE`] in one launch. Keys, values and queries each have their own blocks, as a decode step
+    /// has too few rows to hide the latency of one load behind another.
+    pub static QUANTIZE_STEP: General<(), QuantizeStepParams> = quantize_step;
+}
+
 /// The more blocks share a multiprocessor, the more loads are in flight.
 struct Shared<const BLOCKS: u32>;
 
@@ -78,7 +98,11 @@ unsafe impl<const BLOCKS: u32> Block for Shared<BLOCKS> {
 
 impl QuantizeParams {
     fn group(&self) -> u32 {
-        block_idx() * (THREADS >> self.lane_bits) + (thread_idx() >> self.lane_bits)
+        self.group_in(block_idx())
+    }
+
+    fn group_in(&self, block: u32) -> u32 {
+        block * (THREADS >> self.lane_bits) + (thread_idx() >> self.lane_bits)
     }
 
     fn rows(&self) -> u32 {
@@ -89,6 +113,14 @@ impl QuantizeParams {
         let tokens = self.sizes[1].max(1);
         let heads = self.sizes[2].max(1);
         [row / heads / tokens, row / heads % tokens, row % heads]
+    }
+
+    /// The place in the caches of a `row` of the new tokens, if it has one.
+    fn slot(&self, row: u32) -> ([u32; 3], bool) {
+        let [batch, token, head] = self.index(row);
+        let slot = if row < self.rows() { self.slots.index([batch, token]) } else { -1 };
+        let to = [slot as u32 / self.cache[1].max(1), slot as u32 % self.cache[1].max(1), head];
+        (to, slot >= 0 && to[0] < self.cache[0])
     }
 
     /// The first channel of this lane's first chunk, and the step to its next.
@@ -114,6 +146,10 @@ struct Chunk {
 }
 
 impl Chunk {
+    fn new(values: [f32; CHUNK]) -> Self {
+        Self { values, largest: (0..CHUNK).fold(0.0, |largest, i| max_or_nan(largest, values[i].abs())) }
+    }
+
     /// The codes under `scale`, each in the low byte of a word.
     fn codes(&self, scale: f32) -> [u32; CHUNK] {
         let is_tame = (1e-18..1e18).contains(&scale) && self.largest <= 127.25 * scale;
@@ -129,8 +165,7 @@ impl Chunk {
 
 impl Quantized {
     fn read(&self, row: [u32; 3], channel: u32, exists: bool) -> Chunk {
-        let values = self.values(row, channel, exists);
-        Chunk { values, largest: (0..CHUNK).fold(0.0, |largest, i| max_or_nan(largest, values[i].abs())) }
+        Chunk::new(self.values(row, channel, exists))
     }
 
     fn values(&self, row: [u32; 3], channel: u32, exists: bool) -> [f32; CHUNK] {
@@ -175,19 +210,24 @@ impl Quantized {
         scale
     }
 
-    /// Quantizes row `from` of x into row `to` of the codes. Rows of up to 512 channels are read once.
+    /// Quantizes row `from` of x into row `to` of the codes.
     fn convert(&self, p: &QuantizeParams, from: [u32; 3], to: [u32; 3], exists: bool) {
+        self.convert_from(p, |channel| self.read(from, channel, exists), to, exists);
+    }
+
+    /// Quantizes the row whose chunks `read` gives. One of up to 512 channels is read once.
+    fn convert_from(&self, p: &QuantizeParams, read: impl Fn(u32) -> Chunk, to: [u32; 3], exists: bool) {
         let (mut channel, step) = p.channels();
-        let mut chunk = self.read(from, channel, exists);
+        let mut chunk = read(channel);
         let scale = self.scale_of(p, to, exists, || {
             let rest = (channel + step..self.channels).step_by(step as usize);
-            rest.fold(chunk.largest, |largest, channel| max_or_nan(largest, self.read(from, channel, exists).largest))
+            rest.fold(chunk.largest, |largest, channel| max_or_nan(largest, read(channel).largest))
         });
         while exists && channel < self.channels {
             self.write(to, channel, chunk.codes(scale));
             channel += step;
             if channel < self.channels {
-                chunk = self.read(from, channel, true);
+                chunk = read(channel);
             }
         }
     }
@@ -211,12 +251,32 @@ fn quantize(_: &(), p: &QuantizeParams, _: &Shared<4>) {
 }
 
 fn append(_: &(), p: &QuantizeParams, _: &Shared<4>) {
-    let from @ [batch, token, head] = p.index(p.group());
-    let slot = if p.group() < p.rows() { p.slots.index([batch, token]) } else { -1 };
-    let to = [slot as u32 / p.cache[1].max(1), slot as u32 % p.cache[1].max(1), head];
-    let exists = slot >= 0 && to[0] < p.cache[0];
+    let from = p.index(p.group());
+    let (to, exists) = p.slot(p.group());
     p.first.convert(p, from, to, exists);
     p.second.convert(p, from, to, exists);
+}
+
+fn quantize_step(_: &(), step: &QuantizeStepParams, _: &Shared<2>) {
+    if let Some(block) = block_idx().checked_sub(2 * step.kv_blocks) {
+        let p = &step.queries;
+        let row = p.group_in(block);
+        return p.first.convert(p, p.index(row), p.index(row), row < p.rows());
+    }
+    let p = &step.append;
+    let row = p.group_in(block_idx() % step.kv_blocks.max(1));
+    let from = p.index(row);
+    let (to, exists) = p.slot(row);
+    if block_idx() >= step.kv_blocks {
+        return p.second.convert(p, from, to, exists);
+    }
+    let k_offset = Quantized { x: step.k_offset, ..p.first };
+    let centred = |channel| {
+        let keys = p.first.values(from, channel, exists);
+        let offsets = k_offset.values(from, channel, exists && step.k_offset.is_given());
+        Chunk::new(from_fn(|i| keys[i] - offsets[i]))
+    };
+    p.first.convert_from(p, centred, to, exists);
 }
 
 fn raise_scales(_: &(), p: &QuantizeParams, _: &Shared<4>) {
