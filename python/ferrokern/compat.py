@@ -1,4 +1,4 @@
-"""Functions with the signatures of FLA's and cuEquivariance's, so that moving over changes one import.
+"""Functions with the signatures of other libraries' own, so that moving over changes one import.
 
 An option that would change the result, and that we do not have, raises.
 """
@@ -12,6 +12,7 @@ from ferrokern import _layers, _tracing, _triangle
 from ferrokern._dispatch import Precision, check_layout
 from ferrokern._linear import linear_attention
 from ferrokern._mixer import log_gate
+from ferrokern._sdpa import sageattn, scaled_dot_product_attention
 
 __all__ = [
     "chunk_gated_delta_rule",
@@ -19,6 +20,8 @@ __all__ = [
     "chunk_kda",
     "chunk_simple_gla",
     "fused_recurrent_gated_delta_rule",
+    "sageattn",
+    "scaled_dot_product_attention",
     "triangle_multiplicative_update",
 ]
 

@@ -59,6 +59,20 @@ def attention_inputs(batch, tokens):
     return *codes, *(0.02 * torch.rand(x.shape[:3]) for x in codes)
 
 
+def float_attention_inputs(batch, tokens, dtype=torch.float32):
+    return [torch.randn(batch, tokens, heads, 32).to(dtype) for heads in (4, 2, 2)]
+
+
+def softmax_attention(q, k, v, causal=False, softcap=None, sinks=None):
+    """For as many queries as keys. It returns the output and lse."""
+    k, v = (x.double().repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    scores = torch.einsum("bihd,bjhd->bhij", q.double(), k) / q.shape[3] ** 0.5
+    scores = scores if softcap is None else softcap * (scores / softcap).tanh()
+    scores = scores.masked_fill(torch.ones_like(scores).triu(1) * causal > 0, -torch.inf)
+    lse = scores.logsumexp(-1) if sinks is None else scores.logsumexp(-1).logaddexp(sinks.double()[:, None])
+    return torch.einsum("bhij,bjhd->bihd", (scores - lse[..., None]).exp(), v), lse
+
+
 def boltz_weights(channels=8, hidden=4):
     joined = (2 * hidden, channels)
     shapes = {"norm_in": (channels,), "p_in": joined, "g_in": joined, "norm_out": (hidden,)}

@@ -6,7 +6,15 @@ import sys
 
 import pytest
 import torch
-from plain import Recorder, attention_inputs, boltz_weights, deepseek_weights, linear_inputs, mixer_inputs
+from plain import (
+    Recorder,
+    attention_inputs,
+    boltz_weights,
+    deepseek_weights,
+    float_attention_inputs,
+    linear_inputs,
+    mixer_inputs,
+)
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -52,6 +60,20 @@ def attention():
         return fk.int8_attention(*inputs[:6], kv_lens=inputs[6], out_dtype=torch.float16, return_lse=True)
 
     return run, lambda n: (*attention_inputs(2, n), torch.randint(1, n, (2,)))
+
+
+def float_attention():
+    def run(q, k, v, starts, sinks):
+        return fk.attention(q, k, v, causal=True, kv_starts=starts, softcap=2.0, sinks=sinks, return_lse=True)
+
+    return run, lambda n: (*float_attention_inputs(2, n, torch.bfloat16), torch.randint(n, (2,)), torch.randn(4))
+
+
+def softcap_and_sinks():
+    def run(*inputs):
+        return fk.int8_attention(*inputs[:6], softcap=2.0, sinks=inputs[6])
+
+    return run, lambda n: (*attention_inputs(2, n), torch.randn(4))
 
 
 def paged():
@@ -114,7 +136,7 @@ def triangle_function():
     return run, pairs
 
 
-CAPTURED = [linear, pool, channel_gates, mixer, attention, paged, quantize, append]
+CAPTURED = [linear, pool, channel_gates, mixer, attention, float_attention, softcap_and_sinks, paged, quantize, append]
 CAPTURED += [mla, projection, triangle, triangle_module]
 every_op = pytest.mark.parametrize("case", [*CAPTURED, triangle_function])
 
@@ -327,6 +349,7 @@ def test_derivatives_that_avoid_our_ops_work(device):
         (pool, 2, "v"),
         (attention, 0, "q"),
         (attention, 2, "v"),
+        (float_attention, 0, "q"),
         (quantize, 0, "x"),
         (mla, 0, "hidden"),
         (mla, 2, "w_up_k"),

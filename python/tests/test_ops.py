@@ -8,11 +8,13 @@ from plain import (
     attention_inputs,
     boltz_weights,
     deepseek_weights,
+    float_attention_inputs,
     linear_inputs,
     mixer,
     mixer_inputs,
     outgoing_update,
     recurrence,
+    softmax_attention,
 )
 
 import ferrokern as fk
@@ -83,6 +85,29 @@ def test_int8_attention(device):
     assert_close(out, wanted)
     assert_close(lse[:, :2, 0], (q[:, :2, 0] * k[:, :1, 0]).sum(-1) / 32**0.5)
     assert_close(fk.int8_attention(*codes, *scales, out_dtype=torch.float16), wanted, 1e-3)
+
+
+@pytest.mark.parametrize(("softcap", "has_sinks"), [(0.5, False), (None, True), (0.5, True)])
+def test_int8_attention_with_softcap_and_sinks(device, softcap, has_sinks):
+    inputs = attention_inputs(2, 40)
+    floats = [codes * scale[..., None].double() for codes, scale in zip(inputs[:3], inputs[3:], strict=True)]
+    options = {"softcap": softcap, "sinks": 2 + torch.randn(4) if has_sinks else None}
+    got = fk.int8_attention(*inputs, return_lse=True, **options)
+    for ours, wanted in zip(got, softmax_attention(*floats, causal=True, **options), strict=True):
+        assert_close(ours, wanted, 4e-5 if softcap else 2e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize(
+    ("causal", "softcap", "has_sinks"), [(False, None, False), (True, 0.5, False), (True, None, True)]
+)
+def test_attention(device, dtype, tolerance, causal, softcap, has_sinks):
+    inputs = float_attention_inputs(2, 40, dtype)
+    options = {"causal": causal, "softcap": softcap, "sinks": 2 + torch.randn(4) if has_sinks else None}
+    got = fk.attention(*inputs, return_lse=True, **options)
+    assert [x.dtype for x in got] == [dtype, torch.float32]
+    for ours, wanted in zip(got, softmax_attention(*inputs, **options), strict=True):
+        assert_close(ours, wanted, 3e-2 if device == "cuda" else tolerance)  # Only a GPU quantizes.
 
 
 def test_mla_expand(device):
