@@ -10,7 +10,9 @@ from ferrokern import _native
 from ferrokern._dispatch import Precision, call, declared, define, define_declared, under_autocast
 
 
-def _fake_attention(q: Tensor, v: Tensor, return_lse: bool, out_dtype: torch.dtype | None = None, **_: Any) -> list[Tensor]:
+def _fake_attention(
+    q: Tensor, v: Tensor, return_lse: bool, out_dtype: torch.dtype | None = None, **_: Any
+) -> list[Tensor]:
     batch, queries, heads = q.shape[:3]
     out = q.new_empty((batch, queries, heads, v.shape[3]), dtype=out_dtype)
     return [out, q.new_empty((batch, heads, queries), dtype=torch.float32)] if return_lse else [out]

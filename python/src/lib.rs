@@ -1,6 +1,7 @@
 //! The native half of the Python package. It turns PyTorch's tensors into views, and is not linked to libtorch.
 
 mod arguments;
+mod cache_step;
 mod layers;
 mod ops;
 mod plans;
@@ -8,6 +9,8 @@ mod torch;
 
 #[pyo3::pymodule]
 mod _native {
+    #[pymodule_export]
+    use crate::cache_step::cache_step;
     #[pymodule_export]
     use crate::layers::{MlaProjection, TriangleUpdate};
     #[pymodule_export]

@@ -88,7 +88,7 @@ pub fn device_of(name: &str, tensor: &Tensor) -> PyResult<Device> {
 }
 
 /// All that a view needs to know of a tensor.
-struct Described {
+pub struct Described {
     device: Device,
     address: u64,
     dtype: DType,
@@ -97,7 +97,7 @@ struct Described {
 }
 
 impl Described {
-    fn of(name: &str, tensor: &Tensor) -> PyResult<Self> {
+    pub fn of(name: &str, tensor: &Tensor) -> PyResult<Self> {
         let device = device_of(name, tensor)?;
         let dtype = dtype(name, &tensor.getattr(intern!(tensor.py(), "dtype"))?)?;
         Self::in_storage(device, dtype, tensor).map_err(|problem| {
@@ -134,9 +134,39 @@ impl Described {
 
     /// # Safety
     /// The tensor must stay alive for `'t`. After that, PyTorch reuses its memory only in stream order.
-    unsafe fn view<'t>(&self) -> PyResult<View<'t>> {
+    pub unsafe fn view<'t>(&self) -> PyResult<View<'t>> {
         // SAFETY: the caller keeps the memory alive.
         unsafe { View::from_raw(&self.device, self.address, self.dtype, &self.shape, &self.strides) }.map_err(raise)
+    }
+
+    /// # Safety
+    /// As for [`view`](Self::view). The library refuses a view that overlaps another in its call.
+    pub unsafe fn view_mut<'t>(&self) -> PyResult<ViewMut<'t>> {
+        // SAFETY: the caller keeps the memory alive.
+        unsafe { ViewMut::from_raw(&self.device, self.address, self.dtype, &self.shape, &self.strides) }.map_err(raise)
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// `[B, H, S, D]` as `[B, S, H, D]`. Any other rank is left for the library to refuse.
+    pub fn tokens_first(mut self) -> Self {
+        if self.shape.len() == 4 {
+            self.shape.swap(1, 2);
+            self.strides.swap(1, 2);
+        }
+        self
+    }
+
+    /// A cache of `[B, Sk, ...]` as `[B·Sk, 1, ...]`, if its sequences lie end to end.
+    pub fn in_pages_of_one(mut self) -> Option<Self> {
+        let (&[batch, tokens, ..], &[batch_stride, token_stride, ..]) = (&self.shape[..], &self.strides[..]) else {
+            return None;
+        };
+        self.shape[..2].copy_from_slice(&[batch * tokens, 1]);
+        self.strides[0] = if tokens == 1 { batch_stride } else { token_stride };
+        (batch == 1 || tokens == 1 || batch_stride == tokens * token_stride).then_some(self)
     }
 }
 
@@ -160,8 +190,8 @@ impl<'py> Torch<'py> {
         Ok(Self { device: device_of(name, model)?, model: model.clone(), copies: RefCell::default() })
     }
 
-    /// A view of an input, or of a copy that the kernels can read. The library refuses one on another device.
-    pub fn view<'t>(&'t self, name: &str, tensor: &'t Tensor<'py>) -> PyResult<View<'t>> {
+    /// An input, or a copy that the kernels can read, which lives as long as `self`.
+    pub fn readable(&self, name: &str, tensor: &Tensor<'py>) -> PyResult<Described> {
         let mut described = Described::of(name, tensor)?;
         if described.strides.last().is_some_and(|&stride| stride != 1) {
             // The imaginary part of a conjugate is such a view, and only has a flag for its sign.
@@ -169,8 +199,13 @@ impl<'py> Torch<'py> {
             described = Described::of(name, &copy)?;
             self.copies.borrow_mut().push(copy);
         }
+        Ok(described)
+    }
+
+    /// A view of an input, or of its copy. The library refuses one on another device.
+    pub fn view<'t>(&'t self, name: &str, tensor: &'t Tensor<'py>) -> PyResult<View<'t>> {
         // SAFETY: the borrows keep the tensor and its copy alive.
-        unsafe { described.view() }
+        unsafe { self.readable(name, tensor)?.view() }
     }
 
     pub fn views<'t, const N: usize>(&'t self, inputs: [(&str, &'t Tensor<'py>); N]) -> PyResult<[View<'t>; N]> {
@@ -184,16 +219,12 @@ impl<'py> Torch<'py> {
     }
 
     pub fn view_mut<'t>(&self, name: &str, tensor: &'t Tensor) -> PyResult<ViewMut<'t>> {
-        let Described { device, address, dtype, shape, strides } = Described::of(name, tensor)?;
-        // SAFETY: the borrow keeps the tensor alive, and the library refuses it if it overlaps another in the call.
-        unsafe { ViewMut::from_raw(&device, address, dtype, &shape, &strides) }.map_err(raise)
+        // SAFETY: the borrow keeps the tensor alive.
+        unsafe { Described::of(name, tensor)?.view_mut() }
     }
 
-    /// A new tensor, and its view.
-    ///
-    /// # Safety
-    /// The tensor must outlive the view.
-    unsafe fn empty(&self, dtype: DType, shape: &[usize]) -> PyResult<(Tensor<'py>, ViewMut<'_>)> {
+    /// A new tensor, which is contiguous.
+    fn empty(&self, dtype: DType, shape: &[usize]) -> PyResult<(Tensor<'py>, Described)> {
         let py = self.model.py();
         let theirs = types(py)?.iter().find(|(ours, _)| *ours == dtype).map(|(_, theirs)| theirs);
         let options = [(intern!(py, "dtype"), theirs)].into_py_dict(py)?;
@@ -201,8 +232,7 @@ impl<'py> Torch<'py> {
         let tensor = self.model.call_method(intern!(py, "new_empty"), PyTuple::new(py, shape)?, Some(&options))?;
         let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
         let strides: Dimensions = (1..=shape.len()).map(|axis| shape[axis..].iter().product()).collect();
-        // SAFETY: a new tensor is contiguous, and nothing else knows of it. The caller keeps it alive.
-        Ok((tensor, unsafe { ViewMut::from_raw(&self.device, address, dtype, shape, &strides) }.map_err(raise)?))
+        Ok((tensor, Described { device: self.device.clone(), address, dtype, shape: shape.into(), strides }))
     }
 
     fn stream(&self) -> PyResult<usize> {
@@ -218,10 +248,15 @@ impl<'py> Torch<'py> {
 
     /// Starts `op` on the current stream, with outputs and a workspace from PyTorch's allocator.
     pub fn run(&self, op: &impl Op) -> Outputs<'py> {
+        Ok(self.run_described(op)?.into_iter().map(|(tensor, _)| tensor).collect())
+    }
+
+    /// As [`run`](Self::run), with each output ready for another op to read.
+    pub fn run_described(&self, op: &impl Op) -> PyResult<Vec<(Tensor<'py>, Described)>> {
         let specs = op.outputs().map_err(raise)?;
+        let outputs: Vec<_> = specs.iter().map(|spec| self.empty(spec.dtype, &spec.shape)).collect::<PyResult<_>>()?;
         // SAFETY: here and for the workspace, the views are last used by the launch, which the tensors outlive.
-        let made = specs.iter().map(|spec| unsafe { self.empty(spec.dtype, &spec.shape) });
-        let (outputs, views): (Vec<_>, Vec<_>) = made.collect::<PyResult<_>>()?;
+        let views: Vec<_> = outputs.iter().map(|(_, output)| unsafe { output.view_mut() }).collect::<PyResult<_>>()?;
         let plan = op.plan(&self.device, &views).map_err(raise)?;
         if plans::is_only_explained(&plan) {
             return Ok(outputs);
@@ -230,8 +265,11 @@ impl<'py> Torch<'py> {
         let (_workspace, workspace_view) = match plan.workspace_bytes() {
             // SAFETY: it has no elements.
             0 => (None, unsafe { ViewMut::from_raw(&self.device, 0, DType::U8, &[0], &[1]) }.map_err(raise)?),
-            // SAFETY: see above.
-            bytes => unsafe { self.empty(DType::U8, &[bytes]) }.map(|(tensor, view)| (Some(tensor), view))?,
+            bytes => {
+                let (tensor, workspace) = self.empty(DType::U8, &[bytes])?;
+                // SAFETY: see above.
+                (Some(tensor), unsafe { workspace.view_mut() }?)
+            }
         };
         let stream = std::ptr::without_provenance_mut(self.stream()?);
         let device = &self.device;

@@ -1,19 +1,16 @@
 """`attn_implementation="ferrokern_int8"`, on SmolLM2 from Hugging Face (Apache-2.0) and on small random models."""
 
-import inspect
 import subprocess
 import sys
 
 import pytest
 import torch
-from plain import assert_close
+from decoders import CACHE, small, transformers
+from plain import Recorder, assert_close
 
-transformers = pytest.importorskip("transformers")
 Int8Cache = pytest.importorskip("ferrokern.hf").Int8Cache
 pytestmark = pytest.mark.usefixtures("no_grad")
 
-# transformers has renamed this argument.
-CACHE = "cache" if "cache" in inspect.signature(transformers.MistralModel.forward).parameters else "past_key_values"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = """A river begins as rain on high ground. Some of the water sinks into the soil, and the rest runs downhill in
 small streams that join one another. Near its source the river is narrow and fast, and it cuts a steep valley. Lower
@@ -34,8 +31,10 @@ def test_smollm2_keeps_its_perplexity(device):
     for attention in ("sdpa", "ferrokern_int8"):
         model, tokenizer = smol(attention, device)
         tokens = torch.tensor([tokenizer(TEXT).input_ids])
-        with torch.no_grad():
-            perplexities.append(model(tokens, labels=tokens).loss.exp().item())
+        cache = transformers.DynamicCache() if attention == "sdpa" else Int8Cache(model.config)
+        # All but the first chunk attend to the cache's codes, on the CPU too.
+        logits = torch.cat([model(chunk, **{CACHE: cache}).logits for chunk in tokens.tensor_split([16], 1)], 1)
+        perplexities.append(torch.nn.functional.cross_entropy(logits[0, :-1], tokens[0, 1:]).exp().item())
     print(perplexities)
     assert perplexities[1] != perplexities[0] and perplexities[1] == pytest.approx(perplexities[0], rel=0.02)
 
@@ -54,14 +53,6 @@ def test_a_left_padded_batch_generates_as_its_rows_do_alone(device):
     assert together == [generate([prompt])[0] for prompt in prompts]
 
 
-def small(attention="ferrokern_int8", kind="Mistral", **options):
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 32}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1, "eos_token_id": None}
-    config = getattr(transformers, f"{kind}Config")(**sizes, pad_token_id=0, **options)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
-
-
 def padded_batch():
     mask = torch.ones(2, 12, dtype=torch.long)
     mask[1, :9] = 0
@@ -76,43 +67,41 @@ def test_windows_and_padding_on_either_side(device, window):
         assert_close(got, wanted, 2e-2)
 
 
-@pytest.mark.parametrize(("window", "beams"), [(None, 1), (5, 1), (None, 3)])
-def test_the_int8_cache_gives_what_a_float_cache_does(device, window, beams):
-    model = small(sliding_window=window)
-    options = padded_batch() | {"max_new_tokens": 12, "num_beams": beams, "do_sample": False}
-    cache = Int8Cache(model.config)
-    assert torch.equal(model.generate(**options, **{CACHE: cache}), model.generate(**options))
-    assert cache.get_seq_length() == 23 and cache.layers[0].buffers[0].dtype == torch.int8
-
-
-def test_the_int8_cache_can_go_back(device):
-    model, tokens = small(), torch.randint(1, 64, (1, 12))
-    cache = Int8Cache(model.config)
-    with torch.no_grad():
-        wanted = model(tokens, **{CACHE: cache}).logits[:, 8:]
-        cache.crop(-4)
-        assert_close(model(tokens[:, 8:], **{CACHE: cache}).logits, wanted, 1e-3)
-
-
 @pytest.mark.parametrize("window", [None, 5])
 def test_a_compiled_model_gives_the_same(window):
     torch.compiler.reset()
     model, batch = small(sliding_window=window), padded_batch()
-    compiled = torch.compile(model, backend="eager")
+    batch["attention_mask"][0, 3:5] = 0
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
     for inputs in (batch | {"use_cache": False}, {"input_ids": batch["input_ids"]}):
         assert torch.equal(compiled(**inputs).logits, model(**inputs).logits)
+
+
+def test_each_call_takes_the_op_that_suits_it():
+    model, tokens = small(num_hidden_layers=1), torch.ones(1, 20, dtype=torch.long)
+
+    def ops(tokens, cache):
+        with Recorder() as recorder:
+            model(tokens, **{CACHE: cache})
+        return [op.name().removeprefix("ferrokern::") for op, _ in recorder.calls]
+
+    codes, floats = Int8Cache(model.config), transformers.DynamicCache()
+    assert ops(tokens, codes) == ["append_kv_int8", "attention"]
+    assert ops(tokens[:, :1], codes) == ops(tokens, codes) == ["cache_step"]
+    assert ops(tokens, floats) == ops(tokens, floats) == ["attention"]
+    assert ops(tokens[:, :1], floats) == []
 
 
 def test_what_we_cannot_honour_raises():
     model, tokens = small(), torch.ones(1, 4, dtype=torch.long)
     for cause, call in [
-        ("between tokens", lambda: model(tokens, torch.tensor([[1, 0, 1, 1]]))),
+        ("3 columns for 4 tokens", lambda: model(tokens, torch.ones(1, 3), **{CACHE: Int8Cache(model.config)})),
         ("ready-made", lambda: model(tokens, torch.ones(1, 1, 4, 4, dtype=torch.bool))),
         ("not packed", lambda: model(tokens, position_ids=torch.tensor([[0, 1, 0, 1]]), use_cache=False)),
-        ("static cache", lambda: model.generate(tokens, max_new_tokens=3, cache_implementation="static")),
         ("output_attentions", lambda: model(tokens, output_attentions=True)),
         ("dropout", lambda: small(attention_dropout=0.1).train()(tokens)),
-        ("softcap", lambda: small(kind="Gemma2")(tokens)),
+        ("max_cache_len is 0", lambda: Int8Cache(model.config, 0)),
+        ("max_cache_len is 3", lambda: model(tokens, **{CACHE: Int8Cache(model.config, 3)})),
         ("must have 'ferrokern_int8'", lambda: Int8Cache(small("sdpa").config)),
         ("more than keys", lambda: Int8Cache(transformers.DeepseekV3Config(attn_implementation="ferrokern_int8"))),
     ]:
