@@ -35,7 +35,8 @@ def distance(got: Any, wanted: Any) -> float:
 
 
 class Harness:
-    def __init__(self, only: tuple[str, ...], dry_run: bool) -> None:
+    def __init__(self, only: tuple[str, ...], dry_run: bool, rows: tuple[str, ...] = ()) -> None:
+        self.rows = rows
         self.only, self.dry_run, self.failed = only, dry_run, False
         # Bytes and bf16 operations in a microsecond.
         self.copy_rate = self.matrix_rate = float("inf")
@@ -66,15 +67,16 @@ class Harness:
         tolerance: float,
         calls: Mapping[str, Call],
         graph: bool = False,
+        timer: Callable[[Call], float] | None = None,
     ) -> None:
-        """`work` is the bytes that must move, and the operations of the matrix products."""
+        """`work` is the bytes that must move, and the operations of the matrix products. `timer` replaces `micros`."""
         cells = [f"floor {max(work[0] / self.copy_rate, work[1] / self.matrix_rate):.1f}"] if work else []
         for label, call in calls.items():
             if not label.startswith(self.only):
                 continue
             is_ours = label.startswith("ferrokern")
             try:
-                error, time = distance(call(), wanted), self.micros(call, graph)
+                error, time = distance(call(), wanted), timer(call) if timer else self.micros(call, graph)
             except Exception as failure:
                 self.failed |= is_ours
                 cells.append(f"{label} FAILED {type(failure).__name__}: {str(failure)[:100]!r}")
