@@ -66,6 +66,15 @@ impl Sequences {
         start / size + span
     }
 
+    /// The first of the tiles of span number `index`, packed or not.
+    pub(crate) fn first_tile_of(&self, index: u32, span: Span, size: u32) -> u32 {
+        if self.bounds.is_given() {
+            Self::first_tile(index, span.start, size)
+        } else {
+            index * self.tokens.div_ceil(size)
+        }
+    }
+
     /// The packed span that holds `token`.
     pub(crate) fn locate_token(&self, token: u32) -> u32 {
         self.last_span(|span| self.start(span) <= token)

@@ -16,6 +16,19 @@ pub fn mbarrier_arrive(address: u32) {
     gpu_or_sim!(ptx!("mbarrier.arrive.shared::cta.b64 _, [{}];", in(reg32) address), sim::mbarrier_arrive(address, 0))
 }
 
+/// The same in one lane of the warp. With a branch around the instruction, `ptxas` could take a loop for divergent.
+pub fn mbarrier_arrive_elected(address: u32) {
+    gpu_or_sim!(
+        collective!(
+            "{{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [{}]; }}",
+            in(reg32) address,
+        ),
+        if lane_id() == 0 {
+            mbarrier_arrive(address)
+        }
+    )
+}
+
 /// Arrives, and announces `bytes` that copies will bring in this phase.
 pub fn mbarrier_arrive_expecting(address: u32, bytes: u32) {
     gpu_or_sim!(

@@ -39,6 +39,14 @@ pub fn max_or_nan(a: f32, b: f32) -> f32 {
     gpu_or_sim!(compute!("max.NaN.f32 {}, {}, {};", a, b), if a.is_nan() || b.is_nan() { f32::NAN } else { a.max(b) })
 }
 
+/// The larger magnitude, or NaN if either is. rustc's own `abs` would cost an instruction.
+pub fn max_abs_or_nan(a: f32, b: f32) -> f32 {
+    gpu_or_sim!(
+        compute!("{{ .reg .f32 a, b; abs.f32 a, {1}; abs.f32 b, {2}; max.NaN.f32 {0}, a, b; }}", a, b),
+        max_or_nan(a.abs(), b.abs())
+    )
+}
+
 /// The nearest integer, with ties to even. It saturates, and NaN gives 0.
 pub fn round_to_integer(x: f32) -> i32 {
     gpu_or_sim!(compute!("cvt.rni.s32.f32 {}, {};", x), x.round_ties_even() as i32)
@@ -75,6 +83,14 @@ pub fn sub_f16x2(a: u32, b: u32) -> u32 {
     gpu_or_sim!(compute!("sub.f16x2 {}, {}, {};", a, b), {
         let (a, b) = (F16::unpack(a), F16::unpack(b));
         F16::pack([a[0] - b[0], a[1] - b[1]])
+    })
+}
+
+/// `a * b` on two pairs of f16.
+pub fn mul_f16x2(a: u32, b: u32) -> u32 {
+    gpu_or_sim!(compute!("mul.rn.f16x2 {}, {}, {};", a, b), {
+        let (a, b) = (F16::unpack(a), F16::unpack(b));
+        F16::pack([a[0] * b[0], a[1] * b[1]])
     })
 }
 

@@ -5,8 +5,8 @@ use super::*;
 
 /// The thread's index in its block.
 ///
-/// In the Ampere tier and in linear attention's Hopper tier each call is pinned. LLVM would hoist every address that follows from it out
-/// of the main loops, and those have no registers to spare. `ptxas` still hoists what fits.
+/// In the Ampere tier, and in the Hopper tier of both attentions, each call is pinned. LLVM would hoist every address that
+/// follows from it out of the main loops, and those have no registers to spare. `ptxas` still hoists what fits.
 pub fn thread_idx() -> u32 {
     gpu_or_sim!(
         {
@@ -115,6 +115,22 @@ pub fn warp_vote_all(condition: bool) -> bool {
             all != 0
         },
         sim::vote_all(condition)
+    )
+}
+
+/// True in one lane of the warp, the same each time. Under it `ptxas` issues a TMA copy at once, and not in a loop over the
+/// lanes. Only sm_90 has it.
+pub fn elect_one() -> bool {
+    gpu_or_sim!(
+        {
+            let elected: u32;
+            collective!("{{ .reg .pred p; elect.sync _|p, -1; selp.b32 {}, 1, 0, p; }}", out(reg32) elected);
+            elected != 0
+        },
+        {
+            sim::require_hopper("elect.sync");
+            sim::vote_all(true) && lane_id() == 0
+        }
     )
 }
 

@@ -1,17 +1,18 @@
 //! A kernel that runs every emulated instruction once, so that a test can hold the simulator against the hardware.
 
 use crate::arch::*;
-use crate::tile::{Acc, Barrier, InFlight, Major, Side, Tile, WARPGROUP, Warpgroup, init_barriers, multiply};
+use crate::tile::{Acc, Barrier, Codes, InFlight, Major, Side, Tile, WARPGROUP, Warpgroup, init_barriers, multiply};
 use crate::{Block, Maps, Tensor};
 
 /// The side of the square inputs.
 pub const SIDE: usize = 128;
 /// The results, in the order in which they are written, and whether each is only approximate.
-pub const RESULTS: [(&str, bool); 30] = [
+pub const RESULTS: [(&str, bool); 31] = [
     ("wgmma", false),
     ("wgmma from registers, adding", false),
     ("wgmma with both operands transposed", false),
     ("wgmma on i8", false),
+    ("wgmma on i8 from registers", false),
     ("wgmma on f16, after stmatrix", false),
     ("ldmatrix", false),
     ("ldmatrix.trans", false),
@@ -103,6 +104,7 @@ impl Recorder<'_> {
             address += 4;
         });
         self.result += 1;
+        scheduling_barrier();
     }
 
     fn value(&mut self, value: f32) {
@@ -136,6 +138,8 @@ fn exercise(
     record.tile(InFlight::new(product).add(floats.read::<SIDE>(row, 0), floats.matrix()).wait());
     record.tile(multiply(floats.transposed().part::<64, SIDE>(64, 0), floats.matrix()).wait());
     record.tile(multiply(codes.matrix().part::<64, SIDE>(0, 0), codes.transposed()).wait().map(|sum, _| sum as f32));
+    let held = Codes::<SIDE>::read(codes.fragments(Side::A, Major::K, 64 + row, 0));
+    record.tile(multiply(held, codes.transposed()).wait().map(|sum, _| sum as f32));
     halves.write(row, 0, &floats.read::<64>(row, 64).widen().narrow());
     warpgroup.publish();
     record.tile(multiply(halves.matrix(), halves.transposed()).wait());

@@ -5,7 +5,7 @@ use core::mem::MaybeUninit;
 use core::ops::Range;
 
 use crate::Tensor;
-use crate::arch::{Word, load_shared, shared_address, store_shared};
+use crate::arch::{Word, copy_async, load_shared, shared_address, store_shared};
 
 /// `N` values in shared memory. Only the simulator checks indices.
 #[repr(C, align(16))]
@@ -39,6 +39,11 @@ impl<T: Word, const N: usize> Array<T, N> {
 }
 
 impl<const N: usize> Array<f32, N> {
+    /// Starts a `cp.async` of four aligned neighbours, or of zeros unless the source `exists`.
+    pub fn copy_four(&self, index: u32, from: u64, exists: bool) {
+        copy_async::<16>(self.address::<[f32; 4]>(index), from, exists);
+    }
+
     /// Copies in this part of a `vector`, and zeros after it or if it is absent. The caller is `thread` of the
     /// `threads` that do so.
     pub fn fill(&self, vector: &Tensor<1>, part: Range<u32>, [thread, threads]: [u32; 2]) {

@@ -32,9 +32,9 @@ pub use gemm::{GEMM_ROWS, GEMM_STEP_K, GEMM_THREADS, GemmRoles, GemmShared, Gemm
 pub use lanes::{lanes_max, lanes_reduce, lanes_sum, prefix_sum, scatter_sums, strided_sum};
 pub use multistage::{Lines, Multistage, MultistageStages, WarpLines};
 pub use order::{Origin, Sizes, grouped_tile};
-pub use product::{InFlight, LeftOperand, Matrix, multiply};
+pub use product::{Codes, InFlight, LeftOperand, Matrix, multiply};
 pub use registers::{Acc, Columns, Frag, Limit, Place};
-pub use ring::{Arrivals, Barrier, Full, Ring, Slot, Slots, Stages, init_barriers};
+pub use ring::{Arrivals, Barrier, Empty, Full, Ring, Slot, Slots, Stages, init_barriers};
 pub use rows::Rows;
 pub use shared::{Tile, narrow_chunk, widen_chunk};
 pub use stash::{Stash, Words};

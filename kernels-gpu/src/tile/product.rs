@@ -2,7 +2,7 @@
 
 use core::marker::PhantomData;
 
-use super::{Acc, Frag};
+use super::{Acc, Frag, Fragments};
 use crate::arch::{
     Descriptor, Element, Half, Left, PANEL_ROW_BYTES, Pending, Word, shared_address, wgmma_commit, wgmma_fence,
     wgmma_wait,
@@ -63,6 +63,23 @@ impl<T: Half, const K: usize> LeftOperand<T, K> for Frag<T, K> {
 
     fn step(&self, column: u32) -> Left {
         Left::Registers(self.square(column as usize / 16))
+    }
+}
+
+/// A warp's 16 rows of `K` codes in registers, as the left operand of many products.
+#[derive(Clone, Copy)]
+pub struct Codes<const K: usize>([[u32; 4]; 8]);
+
+impl<const K: usize> Codes<K> {
+    pub fn read(rows: Fragments<i8>) -> Self {
+        const { assert!(K <= 256) };
+        Self(core::array::from_fn(|step| if step < K / 32 { rows.read(0, 32 * step as u32) } else { [0; 4] }))
+    }
+}
+
+impl<const K: usize> LeftOperand<i8, K> for Codes<K> {
+    fn step(&self, column: u32) -> Left {
+        Left::Registers(self.0[column as usize / 32])
     }
 }
 

@@ -5,8 +5,8 @@ use core::mem::MaybeUninit;
 use core::ops::Deref;
 
 use crate::arch::{
-    fence_async_proxy, lane_id, mbarrier_arrive, mbarrier_arrive_expecting, mbarrier_init, mbarrier_wait,
-    shared_address, sync_threads, sync_warp, thread_idx,
+    fence_async_proxy, mbarrier_arrive, mbarrier_arrive_elected, mbarrier_arrive_expecting, mbarrier_init,
+    mbarrier_wait, shared_address, sync_threads, sync_warp, thread_idx,
 };
 
 /// Lets one of the block's `threads` threads `init` its barriers, and shows them to all threads and to TMA.
@@ -37,9 +37,7 @@ impl Barrier {
     /// Arrives once for the whole warp.
     pub fn arrive_warp(&self) {
         sync_warp();
-        if lane_id() == 0 {
-            mbarrier_arrive(shared_address(self));
-        }
+        mbarrier_arrive_elected(shared_address(self));
     }
 
     /// Arrives once for each of the warp's lanes. That is slower, but compute-sanitizer's racecheck can follow it.
@@ -165,7 +163,7 @@ impl<'a, S> Slot<'a, S> {
 /// A stage that the producer may fill.
 pub struct Empty<'a, S>(Slot<'a, S>);
 
-impl<S> Empty<'_, S> {
+impl<'a, S> Empty<'a, S> {
     /// The barrier at which TMA loads complete.
     pub fn full_barrier(&self) -> &Barrier {
         &self.0.barriers.full
@@ -174,6 +172,13 @@ impl<S> Empty<'_, S> {
     /// Hands what this warp wrote in the stage to the consumers.
     pub fn mark_full(self) {
         self.full_barrier().arrive_warp();
+    }
+
+    /// The same, for a producer that goes on reading what it wrote. Only it can write the stage again.
+    pub fn mark_full_and_keep(self) -> &'a S {
+        let stage = self.0.stage;
+        self.mark_full();
+        stage
     }
 }
 

@@ -39,22 +39,25 @@ pub struct Stash<T, const N: usize>(Array<u32, N>, PhantomData<T>);
 impl<T: Words<N>, const N: usize> Stash<T, N> {
     /// All the block's `threads` call this, once none of them reads the earlier value.
     pub fn set(&self, value: T, threads: u32) {
-        self.write(value, thread_idx() == 0);
+        if thread_idx() == 0 {
+            Self::write(self.address(), value);
+        }
         sync_threads(threads);
     }
 
     /// As [`set`](Self::set), for a value that only the calling warp reads.
     pub fn set_in_warp(&self, value: T) {
-        self.write(value, lane_id() == 0);
+        // Outside the branch, or the address would stay in a register after it.
+        let start = self.address();
+        if lane_id() == 0 {
+            Self::write(start, value);
+        }
         sync_warp();
     }
 
-    fn write(&self, value: T, is_writer: bool) {
-        if is_writer {
-            let words = value.to_words();
-            let start = self.address();
-            (0..N).for_each(|index| store_shared(start + 4 * index as u32, words[index]));
-        }
+    fn write(start: u32, value: T) {
+        let words = value.to_words();
+        (0..N).for_each(|index| store_shared(start + 4 * index as u32, words[index]));
     }
 
     /// Reads it. `ptxas` drops the loads of the fields that go unused.

@@ -47,6 +47,9 @@ pub fn wgmma<T: Element, const N: usize, const A_MN_MAJOR: bool, const B_MN_MAJO
                     ($n, Format::I8, Left::Shared(a)) => {
                         emit!($n, $count, "k32.s32.s8.s8", "{a}, {b}, add;", a = in(reg64) a.bits())
                     }
+                    ($n, Format::I8, Left::Registers(a)) => emit!($n, $count, "k32.s32.s8.s8",
+                        "{{{a0}, {a1}, {a2}, {a3}}}, {b}, add;",
+                        a0 = in(reg32) a[0], a1 = in(reg32) a[1], a2 = in(reg32) a[2], a3 = in(reg32) a[3]),
                 )*
                 _ => unreachable!(),
             }

@@ -66,7 +66,7 @@ impl Descriptor {
 pub enum Left {
     /// In shared memory.
     Shared(Descriptor),
-    /// In registers, 16-bit types only.
+    /// In registers.
     Registers([u32; 4]),
 }
 
@@ -128,6 +128,24 @@ pub fn pin<const N: usize>(registers: [u32; N], count: usize) -> [u32; N] {
             assert!(count <= N);
             registers
         }
+    )
+}
+
+/// A copy of a struct behind that barrier. LLVM would hoist all that follows from a kernel's parameters out of its outermost
+/// loop, and `ptxas` would then spill it.
+pub fn pin_struct<T: Copy>(value: &T) -> T {
+    const { assert!(align_of::<T>() >= 4) };
+    gpu_or_sim!(
+        {
+            let mut copy = *value;
+            let words = core::ptr::from_mut(&mut copy).cast::<core::mem::MaybeUninit<u32>>();
+            for index in 0..size_of::<T>() / 4 {
+                // SAFETY: the word lies in `copy`, is aligned and may be padding, and the comment leaves its bits alone.
+                unsafe { core::arch::asm!("/* {} */", inout(reg32) * words.add(index)) };
+            }
+            copy
+        },
+        *value
     )
 }
 
