@@ -1,26 +1,39 @@
 //! Plans prefill on the Ampere kernels, which take every call.
 
+use ferrokern_kernels::Kernel;
 use ferrokern_kernels::attention::*;
 
 use super::call::Call;
-use crate::planner::{Planner, count_tiles};
+use super::splits::Division;
+use super::tiling::Lengths;
+use crate::planner::Planner;
 use crate::view::optional_param;
 use crate::{DType, Result, View};
 
-pub fn plan(call: &Call, op: Params, out: &View, planner: &mut Planner) -> Result<()> {
+pub fn plan_codes(call: &Call, op: Params, lengths: Lengths, out: &View, planner: &mut Planner) -> Result<()> {
     let kernel = ATTENTION_AMPERE.get(|kernel| {
         call.key_dim <= kernel.key_dim
             && call.value_dim <= kernel.value_dim
             && kernel.per_token == call.scales_each_key()
     });
     let AmpereSettings { block_q, value_dim, .. } = kernel.settings;
-    let blocks = count_tiles(&[op.queries.tiles(block_q as u32), call.heads])? as usize;
-    let flushes = call.keys.tokens > FLUSH_KEYS as usize;
-    let flushed = planner.scratch_if(flushes, DType::F32, &[blocks, flush_floats(block_q, value_dim)])?;
-    let params = AmpereParams {
-        op: Params { swizzled_heads: call.swizzled_heads(), ..op },
-        flushed: optional_param(flushed.as_ref()),
-        has_aligned_fours: out.has_aligned_fours(),
-    };
-    planner.launch(kernel, &[blocks], (), params)
+    let op = Params { tiling: call.prefill_tiling(block_q, lengths)?, ..op };
+    launch(call, kernel, flush_floats(block_q, value_dim), op, out, planner)
+}
+
+/// Adds `kernel`, each block of which may flush so many floats, with its splits.
+pub fn launch<S>(
+    call: &Call,
+    kernel: &'static Kernel<(), AmpereParams, S>,
+    flush_floats: usize,
+    op: Params,
+    out: &View,
+    planner: &mut Planner,
+) -> Result<()> {
+    let division = Division::of_prefill(call, &op.tiling, planner.resident_blocks(&kernel.info), out);
+    division.plan(op, planner, |op, jobs, planner| {
+        let flushed = planner.scratch_if(call.keys.tokens > FLUSH_KEYS as usize, DType::F32, &[jobs, flush_floats])?;
+        let flushed = optional_param(flushed.as_ref());
+        planner.launch(kernel, &[jobs], (), AmpereParams { op, flushed, has_aligned_fours: out.has_aligned_fours() })
+    })
 }

@@ -52,13 +52,8 @@ impl Call<'_> {
         self.op.scales.is_some_and(|[_, k, v]| k.shape.len() > 1 || v.shape.len() > 1)
     }
 
-    /// How many heads a prefill's blocks take side by side, so that their keys and values stay in L2.
-    pub fn swizzled_heads(&self) -> u32 {
-        const L2_BYTES: usize = 16 << 20;
-        let kv_heads = self.op.q.shape[0] * self.heads / self.group;
-        let fitting = (L2_BYTES / (self.keys.tokens * (self.key_dim + self.value_dim)).max(1)).max(1);
-        // The groups are of equal size, since a small last one would start its longest tiles too late.
-        (kv_heads.div_ceil(kv_heads.div_ceil(fitting)) * self.group) as u32
+    pub fn kv_heads(&self) -> usize {
+        self.heads / self.group
     }
 
     /// Reads and checks the indices. For each sequence, it gives the runs of k that hold the keys that nothing hides.

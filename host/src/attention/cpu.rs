@@ -49,7 +49,7 @@ pub unsafe fn compute(call: &Call, outputs: &[&View]) -> Result<()> {
     }));
 
     let op = &call.op;
-    let kv_heads = call.heads / call.group;
+    let kv_heads = call.kv_heads();
     let reference = Attention {
         softmax_scale: call.softmax_scale(),
         causal: op.causal,

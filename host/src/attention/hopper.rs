@@ -1,24 +1,33 @@
 //! Plans prefill on the Hopper kernels.
 
-use ferrokern_kernels::Kernel;
 use ferrokern_kernels::attention::*;
+use ferrokern_kernels::{Kernel, Maps, TensorMap};
 
 use super::call::Call;
+use super::splits::Division;
+use super::tiling::Lengths;
 use crate::check::named;
 use crate::plan::Unfit;
-use crate::planner::{Planner, count_tiles};
+use crate::planner::Planner;
 use crate::view::optional_param;
 use crate::{DType, Result, View};
 
+/// The axes of the maps of k and v.
+pub const KEY_AXES: &[usize] = &[3, 1, 2, 0];
 /// With fewer keys in each of its copies, TMA is slower than the Ampere tier.
 const FEWEST_COPIED_KEYS: usize = 4;
 
-pub struct Fitted {
-    kernel: &'static Kernel<HopperMaps, HopperParams, HopperSettings>,
-    maps: HopperMaps,
+/// One of the kernels, ready for a call.
+pub struct Launch<M: 'static, S: 'static> {
+    pub kernel: &'static Kernel<M, HopperParams, S>,
+    pub maps: M,
+    /// The floats that each block may flush.
+    pub flush_floats: usize,
+    /// The keys in one copy.
+    pub panel_rows: u32,
 }
 
-pub fn fit(call: &Call, out: &View) -> Result<Fitted, Unfit> {
+pub fn fit_codes(call: &Call, out: &View) -> Result<Launch<HopperMaps, HopperSettings>, Unfit> {
     let op = &call.op;
     let kernel = ATTENTION_HOPPER.get(|kernel| {
         call.key_dim <= kernel.key_dim
@@ -31,30 +40,46 @@ pub fn fit(call: &Call, out: &View) -> Result<Fitted, Unfit> {
     if key_rows < FEWEST_COPIED_KEYS {
         return Err(format!("pages of {} keys are not a multiple of {FEWEST_COPIED_KEYS}", op.k.shape[1]));
     }
-    let map = |name, view, rows| named(name, view).map(&[3, 1, 2, 0], rows as u32);
     let maps = HopperMaps {
-        q: map("q", op.q, kernel.settings.block_q)?,
-        k: map("k", op.k, key_rows)?,
-        v: map("v", op.v, key_rows)?,
+        q: named("q", op.q).map(&[3, 2, 1, 0], 1)?,
+        k: named("k", op.k).map(KEY_AXES, key_rows as u32)?,
+        v: named("v", op.v).map(KEY_AXES, key_rows as u32)?,
     };
     named("out", out).check_mappable()?;
-    Ok(Fitted { kernel, maps })
+    let flush_floats = flush_floats(kernel.settings.block_q, kernel.settings.value_dim);
+    Ok(Launch { kernel, maps, flush_floats, panel_rows: key_rows as u32 })
 }
 
-pub fn plan(call: &Call, Fitted { kernel, maps }: Fitted, op: Params, planner: &mut Planner) -> Result<()> {
-    let HopperSettings { block_q, value_dim, .. } = kernel.settings;
-    let jobs = count_tiles(&[op.queries.tiles(block_q as u32), call.heads])?;
-    let blocks = planner.resident_blocks(&kernel.info).min(jobs as usize);
-    let counter = planner.scratch_if(jobs as usize > blocks, DType::U32, &[1])?;
-    counter.iter().try_for_each(|counter| planner.fill(counter, blocks as u32))?;
-    let flushes = call.keys.tokens > FLUSH_KEYS as usize;
-    let flushed = planner.scratch_if(flushes, DType::F32, &[blocks, flush_floats(block_q, value_dim)])?;
-    let params = HopperParams {
-        op: Params { swizzled_heads: call.swizzled_heads(), ..op },
-        counter: optional_param(counter.as_ref()),
-        flushed: optional_param(flushed.as_ref()),
-        jobs,
-        panel_rows: maps.k.panel_rows,
-    };
-    planner.launch(kernel, &[blocks], maps, params)
+pub fn plan_codes(
+    call: &Call,
+    mut launch: Launch<HopperMaps, HopperSettings>,
+    op: Params,
+    lengths: Lengths,
+    out: &View,
+    planner: &mut Planner,
+) -> Result<()> {
+    let tiling = call.prefill_tiling(launch.kernel.settings.block_q, lengths)?;
+    launch.maps.q = TensorMap { panel_rows: tiling.heads, panel_layers: tiling.tokens, ..launch.maps.q };
+    launch.plan(call, Params { tiling, ..op }, out, planner)
+}
+
+impl<M: Maps + Send, S> Launch<M, S> {
+    /// Adds it, with its splits.
+    pub fn plan(self, call: &Call, op: Params, out: &View, planner: &mut Planner) -> Result<()> {
+        let resident = planner.resident_blocks(&self.kernel.info);
+        Division::of_prefill(call, &op.tiling, resident, out).plan(op, planner, |op, jobs, planner| {
+            let blocks = resident.min(jobs);
+            let counter = planner.scratch_if(jobs > blocks, DType::U32, &[1])?;
+            counter.iter().try_for_each(|counter| planner.fill(counter, blocks as u32))?;
+            let flushes = call.keys.tokens > FLUSH_KEYS as usize;
+            let flushed = planner.scratch_if(flushes, DType::F32, &[blocks, self.flush_floats])?;
+            let params = HopperParams {
+                op,
+                counter: optional_param(counter.as_ref()),
+                flushed: optional_param(flushed.as_ref()),
+                panel_rows: self.panel_rows,
+            };
+            planner.launch(self.kernel, &[blocks], self.maps, params)
+        })
+    }
 }

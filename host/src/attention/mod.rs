@@ -4,9 +4,12 @@ mod ampere;
 mod call;
 mod check;
 mod cpu;
+mod decode;
+mod floats;
 mod hopper;
 mod plan;
-mod split_kv;
+mod splits;
+mod tiling;
 
 use self::call::Call;
 use crate::op::{Dispatch, run_owned};

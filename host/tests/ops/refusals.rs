@@ -126,6 +126,14 @@ fn int8_attention(device: &Device) {
     refuses!("kv_lens is missing", block_table = Some(table.view()));
     refuses!("kv_lens holds 5", kv_lens = Some(five.view()));
     refuses!("block_table names page 1", block_table = Some(table.view()), kv_lens = Some(four.view()));
+    refuses!("softcap is 0.0", softcap = Some(0.0));
+    refuses!("softcap is NaN", softcap = Some(f64::NAN));
+    refuses!("sinks has shape [1]", sinks = Some(scale.strided(0, &[1], &[1]).unwrap()));
+    refuses!("sinks is i8", sinks = Some(x.view()));
+
+    let [halves, floats] = [DType::BF16, DType::F32].map(|dtype| zeros(device, dtype, x.shape()));
+    assert_refused(Attention::new(&x, &x, &x).run(device), "q is i8");
+    assert_refused(Attention::new(&halves, &halves, &floats).run(device), "v is f32");
 }
 
 fn mla_expand(device: &Device) {

@@ -5,6 +5,7 @@
 
 use core::array::from_fn;
 
+use super::rolled_for;
 use super::softmax::OnlineSoftmax;
 use crate::Tensor;
 use crate::arch::{block_idx, fma, load_global, store_global, sync_warp};
@@ -42,7 +43,17 @@ impl<const QUERIES: usize> AccumulatorFlush<QUERIES> {
     #[inline(always)]
     pub fn collect<const DV: usize>(&self, softmax: &mut OnlineSoftmax, sums: &Acc<DV>) -> Acc<DV> {
         let rescale = self.restore(softmax);
-        Acc::from_groups(|group| self.total(sums, group, rescale, true))
+        let mut sums = *sums;
+        for batch in 0..DV / 64 {
+            // A loop that runs once keeps a batch's loads and sums together, and apart from the next one's.
+            for _ in rolled_for::<DV>(1) {
+                sums = Acc::from_groups(|group| match group / 8 == batch {
+                    true => self.total(&sums, group, rescale, true),
+                    false => from_fn(|i| sums[Place::of(i / 2, 2 * group + i % 2)]),
+                });
+            }
+        }
+        sums
     }
 
     fn run(&self, index: usize) -> u64 {

@@ -1,6 +1,6 @@
 //! Attention with exact integer scores and all the rest in f32: any sizes, alignment and kind of cache.
 //!
-//! A block takes 16 queries of one head, four to a warp, through tiles of 64 keys. For the scores a lane takes two
+//! A block takes 16 queries, four to a warp, through tiles of 64 keys. For the scores a lane takes two
 //! keys, and for the output every 32nd channel.
 
 use core::array::from_fn;
@@ -31,7 +31,7 @@ pub struct GeneralSettings {
 }
 
 kernel! {
-    /// A block for each head and tile of queries.
+    /// A block for each job.
     pub static ATTENTION_GENERAL: General<(), Params> = |S: GeneralSettings| attend::<{ S.head_dim / 32 }>;
     ATTENTION_GENERAL_32 { head_dim: 32 }
     ATTENTION_GENERAL_64 { head_dim: 64 }
@@ -139,20 +139,14 @@ fn mix<const W: usize>(shared: &Shared, first_row: u32, keys: u32) -> [[f32; W];
 
 /// Rows have up to 32 · `W` channels.
 fn attend<const W: usize>(_: &(), p: &Params, shared: &Shared) {
-    let Some(job) = Job::find(p, block_idx(), GENERAL_QUERIES) else { return };
+    let Some((job, _)) = Job::find(p, block_idx(), p.tiling.tiles) else { return };
     let first_row = thread_idx() / 32 * ROWS as u32;
-    let keys = job.visible_to_any(p, GENERAL_QUERIES);
+    let keys = job.visible_to_any(p);
     let rows: [u32; ROWS] = from_fn(|row| first_row + row as u32);
 
     let (row, word) = (thread_idx() / 8, thread_idx() % 8);
-    let q = fetch_words::<W>(
-        p,
-        p.q.at(channel_at(job.query_at(row), 0)),
-        if job.has_query(row) { p.key_dim } else { 0 },
-        word,
-        8,
-    );
-    let q_scales = p.q_scale.fetch::<ROWS>(|i| (p.q_scale.at(job.query_at(rows[i])), job.has_query(rows[i])));
+    let q = fetch_words::<W>(p, p.q.at(channel_at(job.query(p, row).at, 0)), p.key_dim, word, 8);
+    let q_scales = p.q_scale.fetch::<ROWS>(|i| (p.q_scale.at(job.query(p, rows[i]).at), true));
     let mut share = KeyShare::<W>::fetch(p, &job, keys.start, keys.end);
     (0..W).for_each(|w| shared.q.set(row * PITCH + 8 * w as u32 + word, q[w]));
 
@@ -175,8 +169,11 @@ fn attend<const W: usize>(_: &(), p: &Params, shared: &Shared) {
             let visible = job.visible(p, rows[row]);
             let factor = p.log2_scale * q_scales.get(row);
             let sees = own.map(|key| visible.contains(&(first + key)));
-            let logits =
-                [0, 1].map(|i| if sees[i] { scores[row][i] as f32 * (factor * k_scale[i]) } else { f32::NEG_INFINITY });
+            let mut logits = [0, 1].map(|i| scores[row][i] as f32 * (factor * k_scale[i]));
+            if p.has_cap() {
+                logits = logits.map(|logit| p.capped(logit));
+            }
+            let logits = [0, 1].map(|i| if sees[i] { logits[i] } else { f32::NEG_INFINITY });
             rescale[row] = softmax[row].raise(lanes_max::<32>(logits[0].max(logits[1])).max(softmax[row].max));
             for i in 0..2 {
                 let weight = exp2(logits[i] - softmax[row].max);
@@ -193,13 +190,14 @@ fn attend<const W: usize>(_: &(), p: &Params, shared: &Shared) {
     }
 
     for row in 0..ROWS {
-        let whole = RowStatistics { sum: lanes_sum::<32>(softmax[row].sum), ..softmax[row] };
-        let factor = whole.normalizer();
-        job.store_lse(p, rows[row], whole.lse(), lane_id() == 0);
+        let query = job.query(p, rows[row]);
+        let mut whole = RowStatistics { sum: lanes_sum::<32>(softmax[row].sum), ..softmax[row] };
+        let factor = whole.finish(job.sink(p, query));
+        job.store_statistics(p, rows[row], whole, 0.0, lane_id() == 0);
         p.out.store::<W>(|w| {
             let channel = 32 * w as u32 + lane_id();
-            let address = p.out.at(channel_at(job.query_at(rows[row]), channel));
-            (address, out[row][w] * factor, job.has_query(rows[row]) && channel < p.value_dim)
+            let address = p.out.at(channel_at(query.at, channel));
+            (address, out[row][w] * factor, query.exists && channel < p.value_dim)
         });
     }
 }

@@ -1,36 +1,46 @@
-//! Attention on int8 queries, keys and values, with grouped-query heads and paged caches.
+//! Attention with int8 scores, with grouped-query heads and paged caches.
 //!
 //! | file | what it holds |
 //! |---|---|
 //! | `job` | which queries a block takes, their masks, and the page table |
-//! | `softmax`, `tile_softmax` | the online softmax, and its use on a tile of integer scores |
+//! | `splits` | split-KV: its schedule, and the combining of its results |
+//! | `scores`, `softmax`, `tile_softmax` | the logits, the online softmax, and its use on a tile of integer scores |
 //! | `flush`, `epilogue` | the accumulator flush of long rows, and the stores |
 //! | `general` | everything in f32 |
-//! | `ampere`, `hopper` | the main loops for prefill |
-//! | `split_kv` | decode |
-//! | `quantize`, `fill` | the ops that make the codes |
+//! | `ampere`, `hopper` | the main loops for prefill, on codes and on floats |
+//! | `decode` | the main loop for a few queries |
+//! | `floats` | how attention on floats makes its codes |
+//! | `quantize`, `fill` | the ops that make codes |
 
 mod ampere;
+mod decode;
 mod epilogue;
 mod fill;
+mod floats;
 mod flush;
 mod general;
 mod hopper;
 mod job;
 mod quantize;
+mod scores;
 mod softmax;
-mod split_kv;
+mod splits;
 mod tile_softmax;
 
 pub use ampere::*;
+pub use decode::*;
 pub use fill::*;
+pub use floats::*;
 pub use flush::{FLUSH_KEYS, flush_floats};
 pub use general::*;
 pub use hopper::*;
+pub use job::Tiling;
 pub use quantize::*;
-pub use split_kv::*;
+pub use splits::*;
 
-use crate::arch::{pick_bytes, sub_f16x2};
+use core::num::NonZeroU32;
+
+use crate::arch::{block_idx, pick_bytes, rolled, sub_f16x2, thread_idx, warp_shuffle_idx};
 use crate::{AnyTensor, Sequences, Tensor};
 
 /// Parameters of all the kernels that attend.
@@ -45,10 +55,14 @@ pub struct Params {
     pub v: AnyTensor<4>,
     /// q's shape without D. A scale per head has strides of 0, here and below.
     pub q_scale: Tensor<3>,
-    /// k's shape without D.
+    /// k's shape without D. From floats, it is `[Hk, tiles, 4]` in f32, and q and v have no scales.
     pub k_scale: Tensor<3>,
     /// v's shape without Dv.
     pub v_scale: Tensor<3>,
+    /// `[sequences, Hk, D]` in f32: what the keys' codes lack, if lse, the sinks or the cap need it back.
+    pub key_means: Tensor<3>,
+    /// `[H]`, if given.
+    pub sinks: Tensor<1>,
     /// `[B, Sq, H, Dv]`.
     pub out: Tensor<4>,
     /// `[B, H, Sq]`, if wanted.
@@ -63,10 +77,14 @@ pub struct Params {
     pub kv_starts: AnyTensor<1>,
     /// `[sequences, max pages]`, if the keys are paged.
     pub block_table: AnyTensor<2>,
+    /// How the launch packs the queries into tiles.
+    pub tiling: Tiling,
+    /// How it divides their keys.
+    pub splits: Splits,
     /// Pages in the cache.
     pub pages: u32,
     /// Keys in a page.
-    pub page_size: u32,
+    pub page_size: NonZeroU32,
     /// H.
     pub heads: u32,
     /// H / Hk: the query heads that share a key head under grouped-query attention.
@@ -77,10 +95,12 @@ pub struct Params {
     pub value_dim: u32,
     /// The most keys that a causal query sees.
     pub window: u32,
-    /// The L2 swizzle: blocks take the tiles of this many heads side by side, so their keys should fit in L2 together.
-    pub swizzled_heads: u32,
     /// The softmax scale times log2(e).
     pub log2_scale: f32,
+    /// The soft cap times log2(e), or 0.
+    pub log2_cap: f32,
+    /// The inverse of that.
+    pub inverse_cap: f32,
     /// Whether a query sees only the keys up to its own position.
     pub causal: bool,
     /// The largest power of two, up to 16, such that the rows of q, k and v are made of aligned runs of so many bytes.
@@ -91,6 +111,18 @@ pub struct Params {
 fn widen_codes(word: u32) -> [u32; 2] {
     // Under the byte 0x64, code + 128 reads as the f16 1152 + code.
     [0x4240, 0x4341].map(|choice| sub_f16x2(pick_bytes(word ^ 0x8080_8080, 0x6464_6464, choice), 0x6480_6480))
+}
+
+/// The calling warp's number in a grid whose blocks have so many `warps`.
+fn warp_number(warps: u32) -> u32 {
+    // The shuffle tells `ptxas` that all that follows from it is uniform.
+    warp_shuffle_idx(block_idx() * warps + thread_idx() / 32, 0)
+}
+
+/// [`rolled`], in a kernel for so many `CHANNELS`. Above 64, `ptxas` would hoist the bound and have no register for it, which
+/// it cannot do with a shuffle. The whole warp calls this.
+fn rolled_for<const CHANNELS: usize>(count: u32) -> core::ops::Range<u32> {
+    if CHANNELS > 64 { 0..warp_shuffle_idx(count, 0) } else { rolled(count) }
 }
 
 /// A row's index with a channel after it.

@@ -1,16 +1,29 @@
 //! The online softmax, in base 2: each row keeps a running maximum and sum, and its earlier sums are rescaled when the
 //! maximum rises. The probabilities are not normalized until the end.
 
-use core::f32::consts::LN_2;
-
-use crate::arch::{exp2, fma, log2, recip, warp_vote_all};
+use crate::arch::{Half, exp2, fma, inverse_power_of_two, log2, recip};
 use crate::tile::{Acc, Place, lanes_sum};
 
 /// Probabilities go up to 2^this, so that small ones stay within f16's normal range.
 const LARGEST_EXPONENT: f32 = 15.0;
 /// How far below that the largest probability starts, so that a row's logits may rise before it needs a rescale.
 pub const HEADROOM: f32 = 5.0;
-const LARGEST_F16: f32 = 65504.0;
+
+/// How large the probabilities of one type are.
+pub struct ProbabilityRange {
+    /// After a rescale, the largest is 2^this.
+    exponent: f32,
+    /// Those of a thread's row of a tile must sum to less.
+    pub limit: f32,
+}
+
+pub const fn probability_range<T: Half>() -> ProbabilityRange {
+    match T::IS_F16 {
+        true => ProbabilityRange { exponent: LARGEST_EXPONENT - HEADROOM, limit: 65504.0 },
+        // Values in bf16 span all of f32's range. Small probabilities keep the sum of the largest ones within it.
+        false => ProbabilityRange { exponent: -14.0, limit: 1.0 / 128.0 },
+    }
+}
 
 /// The running maximum and sum of one row.
 #[derive(Clone, Copy)]
@@ -32,18 +45,21 @@ impl RowStatistics {
         rescale
     }
 
-    /// The factor that normalizes the row, or 0 if it saw no key. `sum` must be the whole row's.
-    pub fn normalizer(self) -> f32 {
-        if self.sum == 0.0 { 0.0 } else { recip(self.sum) }
+    /// Takes in the logit of a `sink`, or −∞, and returns the factor that normalizes the row's sums: 0 if it saw nothing.
+    /// `sum` must be the whole row's.
+    pub fn finish(&mut self, sink: f32) -> f32 {
+        let rescale = self.raise(self.max.max(sink));
+        self.sum += exp2(sink - self.max);
+        if self.sum == 0.0 { 0.0 } else { rescale * recip(self.sum) }
     }
 
-    /// The row's log-sum-exp, or −∞ if it saw no key.
-    pub fn lse(self) -> f32 {
-        (self.max + log2(self.sum)) * LN_2
+    /// The row's log-sum-exp in base 2, or −∞ if it saw nothing.
+    pub fn log2_sum(self) -> f32 {
+        self.max + log2(self.sum)
     }
 }
 
-/// The online softmax of a thread's two rows of a register tile, whose probabilities go to the tensor cores as f16.
+/// The online softmax of a thread's two rows of a register tile, whose probabilities go to the tensor cores in 16 bits.
 #[derive(Clone, Copy)]
 pub struct OnlineSoftmax {
     rows: [RowStatistics; 2],
@@ -62,7 +78,7 @@ impl OnlineSoftmax {
 
     /// Takes in the logits `scores · factors`, for values that share a scale. Each factor is 1, or keeps the logits small.
     /// `snap` may move a row's new maximum a little.
-    pub fn update<const N: usize>(
+    pub fn update<T: Half, const N: usize>(
         &mut self,
         scores: &Acc<N>,
         factors: [f32; 2],
@@ -72,7 +88,7 @@ impl OnlineSoftmax {
         let rescale = [0, 1].map(|half| {
             let largest = maxima[half] * factors[half];
             // A large logit has no digits left to hold the small offset.
-            let offset = if largest.abs() > 1e6 { largest } else { largest - (LARGEST_EXPONENT - HEADROOM) };
+            let offset = if largest.abs() > 1e6 { largest } else { largest - probability_range::<T>().exponent };
             let row = &mut self.rows[half];
             row.raise(snap(half, offset).max(row.max))
         });
@@ -118,16 +134,21 @@ impl OnlineSoftmax {
         probabilities.map(|probability, at| probability * v_scale(at) * inverses[at.half()])
     }
 
-    /// Adds such `probabilities` to the sums if all the warp's fit f16, and their `scaled` forms too. It tells whether
-    /// they do.
-    pub fn try_accept<const N: usize>(&mut self, probabilities: &Acc<N>, scaled: Option<&Acc<N>>) -> bool {
-        let sums = probabilities.fold_rows([-0.0; 2], |sum, probability| sum + probability);
-        // `update_scaled` rounds its logits first, which shows in large ones. So their size must fit too.
-        let floors = [0, 1].map(|half| sums[half].max(64.0 * self.rows[half].max.abs()));
-        let bounds = scaled.map_or(sums, |scaled| scaled.fold_rows(floors, |bound, x| bound.max(x.abs())));
-        let fits = warp_vote_all(bounds[0].max(bounds[1]) < LARGEST_F16);
-        (0..2).for_each(|half| self.rows[half].sum += if fits { sums[half] } else { 0.0 });
-        fits
+    /// Adds the sums of such probabilities.
+    pub fn add_sums(&mut self, sums: [f32; 2]) {
+        (0..2).for_each(|half| self.rows[half].sum += sums[half]);
+    }
+
+    /// Whether the sums are in this unit, where both rows share one.
+    pub fn has_unit(&self, unit: f32) -> bool {
+        self.units[0] == unit
+    }
+
+    /// Moves both rows to a `unit`, which is a power of two, and returns the factor that rescales their earlier sums.
+    pub fn change_unit(&mut self, unit: f32) -> f32 {
+        let rescale = self.units[0] * inverse_power_of_two(unit);
+        self.units = [unit; 2];
+        rescale
     }
 
     /// Gives a row's statistics for the accumulator flush to store, and starts its sum anew.
@@ -144,11 +165,18 @@ impl OnlineSoftmax {
     }
 
     /// Normalizes the `sums` of probabilities times codes, and gives each row's statistics with its whole sum. `v_scale`
-    /// is the scale that all values share, or 1.
-    pub fn finish<const N: usize>(self, sums: &Acc<N>, v_scale: f32) -> (Acc<N>, [RowStatistics; 2]) {
-        let rows = self.rows.map(|row| RowStatistics { sum: lanes_sum::<4>(row.sum), ..row });
-        let units = [0, 1].map(|half| if rows[half].sum == 0.0 { 0.0 } else { self.units[half] * v_scale });
-        let factors = rows.map(RowStatistics::normalizer);
+    /// is the scale that all values share, or 1, if they are codes.
+    pub fn finish<const N: usize>(
+        self,
+        sums: &Acc<N>,
+        v_scale: Option<f32>,
+        sinks: [f32; 2],
+    ) -> (Acc<N>, [RowStatistics; 2]) {
+        let mut rows = self.rows.map(|row| RowStatistics { sum: lanes_sum::<4>(row.sum), ..row });
+        let unit = |half: usize, v_scale: f32| if rows[half].sum == 0.0 { 0.0 } else { self.units[half] * v_scale };
+        let units = [0, 1].map(|half| v_scale.map_or(1.0, |v_scale| unit(half, v_scale)));
+        let factors = [0, 1].map(|half| rows[half].finish(sinks[half]));
+        // The product of the two could leave f32's range.
         (sums.map(|x, at| x * factors[at.half()] * units[at.half()]), rows)
     }
 }

@@ -3,175 +3,230 @@
 //! The main loop is software-pipelined. One step issues Q Kᵀ of a tile together with P V of the tile before, and runs
 //! the first one's softmax under the second product.
 
-use core::ops::Range;
+use core::mem::replace;
 
-use super::{Codes, HopperParams, KEYS, Queries, Work};
-use crate::arch::{F16, sync_warp, thread_idx, warp_shuffle_idx};
+use super::{HopperParams, KeyStage, KeyTiles, Work};
+use crate::arch::{Half, shared_address, sync_warp, thread_idx, warp_shuffle_idx};
 use crate::attention::Params;
 use crate::attention::epilogue::store_rows;
+use crate::attention::floats::Shifts;
 use crate::attention::flush::{AccumulatorFlush, FLUSH_KEYS};
-use crate::attention::tile_softmax::TileSoftmax;
-use crate::tile::{Acc, Frag, InFlight, Matrix, Place, Slot, Stages, Tile, Warpgroup, multiply};
+use crate::attention::scores::warp_scores;
+use crate::attention::tile_softmax::{OwnRows, TileScales, TileSoftmax};
+use crate::tile::{Acc, Codes, Frag, Fragments, Full, InFlight, Major, Side, Slot, Stages, Tile, Warpgroup, multiply};
 
-/// Of a thread's 16 columns of scores, this many become probabilities while P V still runs. The others have no
-/// registers until that product has let go of its own probabilities.
-const EARLY_COLUMNS: usize = 8;
-const TILES_PER_FLUSH: u32 = FLUSH_KEYS / KEYS as u32;
+impl Work {
+    /// The calling consumer thread's rows of the job.
+    pub fn own_rows<'a>(&'a self, p: &'a Params, shifts: Option<&'a Shifts>) -> OwnRows<'a> {
+        OwnRows { p, job: &self.job, shifts, warp_tiles: 1, tile: 0 }
+    }
 
-pub fn consume<
-    'a,
-    const BLOCK_Q: usize,
-    const K_WIDTH: usize,
-    const V_WIDTH: usize,
-    const DV: usize,
-    const D: usize,
-    const PER_TOKEN: bool,
->(
-    params: &HopperParams,
+    /// How many of the job's `tiles` this warpgroup takes. Under a causal mask the later ones are only for later queries,
+    /// and a warpgroup with no queries takes just the first.
+    fn own_tiles<const KEYS: usize>(&self, p: &Params, tiles: KeyTiles, warpgroup: Warpgroup) -> u32 {
+        let job = self.job.get();
+        let first_row = 64 * warpgroup.index;
+        let end = if job.reaches(p, first_row) { job.visible(p, first_row + 63).end } else { 0 };
+        warp_shuffle_idx(KeyTiles::covering::<KEYS>(tiles.first_key..end).count.min(tiles.count), 0)
+    }
+}
+
+/// A warpgroup's queries.
+#[derive(Clone, Copy)]
+pub struct Queries<'a, const BLOCK_Q: usize, const WIDTH: usize, const D: usize> {
+    tile: &'a Tile<i8, BLOCK_Q, WIDTH>,
     warpgroup: Warpgroup,
-    mut jobs: impl Stages<'a, Queries<BLOCK_Q, K_WIDTH>>,
-    mut codes: impl Stages<'a, Codes<K_WIDTH, V_WIDTH>>,
-    mut values: impl Stages<'a, Tile<F16, KEYS, DV>>,
-) {
-    let p = &params.op;
-    let flushed = || AccumulatorFlush::<BLOCK_Q>::new(&params.flushed, thread_idx());
-    loop {
-        let queries = jobs.advance().wait_full();
-        let Some(work) = queries.work.get() else { return };
-        let tiles = own_tiles(p, &work, warpgroup);
-        let q = queries.codes.matrix().part::<64, D>(64 * warpgroup.index, 0);
-        let factors = own_rows().map(|row| queries.factors.get(row));
-        let softmax = TileSoftmax::new(PER_TOKEN, factors, || {
-            let job = queries.work.job();
-            own_rows().map(|row| job.visible(p, row))
-        });
+    /// From shared memory, a product with 64 keys reads as many bytes of queries as of keys.
+    registers: Option<Codes<D>>,
+}
 
-        let mut rows = Rows::<_, DV, PER_TOKEN>::start(softmax, q, codes.advance(), work.first_key);
-        for tile in 1..tiles {
-            rows.step(q, values.advance(), codes.advance(), work.first_key + tile * KEYS as u32);
-            if tile.is_multiple_of(TILES_PER_FLUSH) {
-                flushed().flush(&mut rows.softmax.online, &rows.out, tile > TILES_PER_FLUSH);
+impl<'a, const BLOCK_Q: usize, const WIDTH: usize, const D: usize> Queries<'a, BLOCK_Q, WIDTH, D> {
+    pub fn new(tile: &'a Tile<i8, BLOCK_Q, WIDTH>, warpgroup: Warpgroup, in_registers: bool) -> Self {
+        let shared = Self { tile, warpgroup, registers: None };
+        Self { registers: in_registers.then(|| Codes::read(shared.fragments())), ..shared }
+    }
+
+    fn fragments(&self) -> Fragments<'a, i8> {
+        self.tile.fragments(Side::A, Major::K, thread_idx() / 32 * 16, 0)
+    }
+
+    /// Starts Q Kᵀ.
+    fn score<const KEYS: usize>(&self, k: &Tile<i8, KEYS, WIDTH>) -> InFlight<KEYS, i32> {
+        // It is 0. The descriptors of wide queries would be hoisted out of the loop, and `ptxas` has too few uniform
+        // registers for that.
+        let unknown = if D > 128 { shared_address(k) >> 31 } else { 0 };
+        let k = k.transposed().part::<D, KEYS>(0, 0);
+        match self.registers {
+            Some(codes) => multiply(codes, k),
+            None => multiply(self.tile.matrix().part::<64, D>(64 * (self.warpgroup.index + unknown), 0), k),
+        }
+    }
+
+    /// The same within one warp, for one whose scores have made way for probabilities that did not fit.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn score_again<const KEYS: usize>(&self, k: &Tile<i8, KEYS, WIDTH>) -> Acc<KEYS, i32> {
+        let [scores] = warp_scores::<D, KEYS, 1>([self.fragments(), k.fragments(Side::B, Major::K, 0, 0)], 0, 0);
+        scores
+    }
+}
+
+/// A consumer's places in the rings of keys and of values.
+pub struct Consumer<'p, K, V> {
+    pub params: &'p HopperParams,
+    pub keys: K,
+    pub values: V,
+}
+
+impl<K, V> Consumer<'_, K, V> {
+    /// Attends over a job's `tiles`, and stores the result.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    pub fn attend<
+        'a,
+        T: Half,
+        X: 'a,
+        const BLOCK_Q: usize,
+        const KEYS: usize,
+        const WIDTH: usize,
+        const D: usize,
+        const DV: usize,
+    >(
+        &mut self,
+        work: &Work,
+        tiles: KeyTiles,
+        q: Queries<BLOCK_Q, WIDTH, D>,
+        softmax: TileSoftmax<T>,
+    ) where
+        K: Stages<'a, KeyStage<KEYS, WIDTH, X>>,
+        V: Stages<'a, Tile<T, KEYS, DV>>,
+    {
+        let p = &self.params.op;
+        let tiles_per_flush = FLUSH_KEYS / KEYS as u32;
+        let flushed = || AccumulatorFlush::<BLOCK_Q>::new(&self.params.flushed, thread_idx());
+        let own_tiles = work.own_tiles::<KEYS>(p, tiles, q.warpgroup);
+
+        let mut rows = Rows::start(softmax, &q, self.keys.advance(), tiles.first_key);
+        let first_key = |tile: u32| tiles.first_key + tile * KEYS as u32;
+        let mut tile = 1;
+        let mut awaited = None;
+        while tile < own_tiles {
+            let mut keys = awaited.take().unwrap_or_else(|| self.keys.advance().wait_full());
+
+            // Most tiles need no mask, no rescale and no flush, and have a tile after them.
+            let unmasked = rows.softmax.tiles_without_rescale::<KEYS>(first_key(tile));
+            let end = (tile + unmasked).min(own_tiles - 1).min(tile.next_multiple_of(tiles_per_flush));
+            let end = warp_shuffle_idx(end, 0);
+            while tile < end {
+                let (fits, next) = rows.try_step_without_rescale(&q, self.values.advance(), &keys, self.keys.advance());
+                if !fits {
+                    awaited = Some(next);
+                    break;
+                }
+                replace(&mut keys, next).release();
+                tile += 1;
+            }
+
+            // Then one tile takes the whole online softmax.
+            let scores = match awaited {
+                Some(_) => q.score_again(&keys.k),
+                None => rows.step(&q, self.values.advance(), &keys.k, |_, scoring| scoring.wait_ahead_of::<1>()),
+            };
+            rows.rescale(scores, first_key(tile), &keys.scales);
+            keys.release();
+            if tile.is_multiple_of(tiles_per_flush) {
+                flushed().flush(&mut rows.softmax.online, &rows.out, tile > tiles_per_flush);
                 rows.out = Acc::zero().settled();
             }
+            tile += 1;
         }
-        let Rows { softmax: TileSoftmax { online: mut softmax, .. }, probabilities, out } = rows;
+        let Rows { mut softmax, probabilities, out } = rows;
+        let values = self.values.advance().wait_full();
+        let mut out = InFlight::new(out).add(probabilities, values.matrix()).wait();
+        values.release();
 
-        // Reading the work again is cheaper than holding it in registers.
-        let Some(work) = queries.work.get() else { return };
-        queries.release();
-        let v = values.advance().wait_full();
-        let mut out = InFlight::new(out).add(probabilities, v.matrix()).wait();
-        v.release();
-        if tiles > TILES_PER_FLUSH {
-            out = flushed().collect(&mut softmax, &out);
+        if own_tiles > tiles_per_flush {
+            out = flushed().collect(&mut softmax.online, &out);
         }
-        let result = softmax.finish(&out, if PER_TOKEN { 1.0 } else { work.v_scale });
-        store_rows(p, &work.job, own_rows(), result, true);
+        store_rows(&softmax, &out, work.v_scale.get(0), true);
 
         // Without this, `ptxas` takes the whole loop for divergent, and keeps nothing in uniform registers.
         sync_warp();
-        for _ in tiles..work.tiles {
-            codes.advance().skip();
-            values.advance().skip();
+        for _ in own_tiles..tiles.count {
+            self.keys.advance().skip();
+            self.values.advance().skip();
         }
     }
 }
 
-/// How many of the job's tiles this warpgroup takes. Under a causal mask the later ones are only for later queries, and
-/// a warpgroup with no queries takes just the first.
-fn own_tiles(p: &Params, Work { job, first_key, .. }: &Work, warpgroup: Warpgroup) -> u32 {
-    let first_row = 64 * warpgroup.index;
-    let end = if job.has_query(first_row) { job.visible(p, first_row + 63).end } else { 0 };
-    warp_shuffle_idx(end.saturating_sub(*first_key).div_ceil(KEYS as u32).max(1), 0)
-}
-
-/// The thread's two rows of a job. The shuffle makes each use find them anew, which spares registers.
-fn own_rows() -> [u32; 2] {
-    let first = 16 * warp_shuffle_idx(thread_idx() / 32, 0);
-    Place::rows().map(|row| first + row)
-}
-
 /// What a thread carries from one tile of keys to the next.
-struct Rows<V, const DV: usize, const PER_TOKEN: bool> {
-    softmax: TileSoftmax<V>,
+struct Rows<'a, T, const KEYS: usize, const DV: usize> {
+    softmax: TileSoftmax<'a, T>,
     /// The latest tile's, which have not met its values yet.
-    probabilities: Frag<F16, KEYS>,
+    probabilities: Frag<T, KEYS>,
     /// P V over the tiles before.
     out: Acc<DV>,
 }
 
-impl<V: Fn() -> [Range<u32>; 2], const DV: usize, const PER_TOKEN: bool> Rows<V, DV, PER_TOKEN> {
+impl<'a, T: Half, const KEYS: usize, const DV: usize> Rows<'a, T, KEYS, DV> {
     /// The prologue: the scores and the softmax of the first tile.
-    fn start<const D: usize, const K_WIDTH: usize, const V_WIDTH: usize>(
-        mut softmax: TileSoftmax<V>,
-        q: Matrix<i8, 64, D, false>,
-        keys: Slot<Codes<K_WIDTH, V_WIDTH>>,
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn start<X, const BLOCK_Q: usize, const WIDTH: usize, const D: usize>(
+        mut softmax: TileSoftmax<'a, T>,
+        q: &Queries<BLOCK_Q, WIDTH, D>,
+        keys: Slot<KeyStage<KEYS, WIDTH, X>>,
         first_key: u32,
     ) -> Self {
         let keys = keys.wait_full();
-        let scores = keys.score(q).wait();
-        let (probabilities, _) = softmax.update(scores, first_key, PER_TOKEN.then_some(&keys.scales));
+        let scores = q.score(&keys.k).wait();
+        let (probabilities, _) = softmax.update(scores, first_key, &keys.scales);
         keys.release();
         Self { softmax, probabilities: probabilities.narrow(), out: Acc::zero() }
     }
 
-    /// Adds the latest tile's `values`, and takes in the `keys` of the next, which start at `first_key`.
-    #[inline(always)]
-    fn step<const D: usize, const K_WIDTH: usize, const V_WIDTH: usize>(
+    /// Adds the latest tile's `values`, and under that product runs `softmax` on the scores of the next tile's keys.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn step<R, const BLOCK_Q: usize, const WIDTH: usize, const D: usize>(
         &mut self,
-        q: Matrix<i8, 64, D, false>,
-        values: Slot<Tile<F16, KEYS, DV>>,
-        keys: Slot<Codes<K_WIDTH, V_WIDTH>>,
-        first_key: u32,
-    ) {
-        // Issue both products, and wait for the scores alone.
-        let values = values.wait_full();
-        let keys = keys.wait_full();
+        q: &Queries<BLOCK_Q, WIDTH, D>,
+        values: Slot<Tile<T, KEYS, DV>>,
+        k: &Tile<i8, KEYS, WIDTH>,
+        softmax: impl FnOnce(&mut TileSoftmax<'a, T>, InFlight<KEYS, i32>) -> R,
+    ) -> R {
         let sums = InFlight::new(self.out);
-        let scoring = keys.score(q);
+        let scoring = q.score(k);
+        let values = values.wait_full();
         let mixing = sums.add(self.probabilities, values.matrix());
-        let scores = scoring.wait_ahead_of::<1>();
-        let may_skip_rescale = self.softmax.may_skip_rescale::<KEYS>(first_key);
-
-        // Only scales per token keep the stage of keys in use.
-        let keys = if PER_TOKEN {
-            Some(keys)
-        } else {
-            keys.release();
-            None
-        };
-        let scales = keys.as_ref().map(|keys| &keys.scales);
-
-        // Start the softmax under P V.
-        let mut early = Acc::<KEYS>::zero();
-        if may_skip_rescale && !PER_TOKEN {
-            early = self.softmax.without_rescale(&scores, None);
-        }
+        let result = softmax(&mut self.softmax, scoring);
         self.out = mixing.wait();
         values.release();
-
-        // Finish it with no rescale, if the probabilities fit f16 that way.
-        let mut is_done = false;
-        if may_skip_rescale {
-            let is_early = |at: Place| !PER_TOKEN && at.slot() < EARLY_COLUMNS;
-            let late = self.softmax.without_rescale(&scores, scales);
-            let all = late.map(|late, at| if is_early(at) { early[at] } else { late });
-            (self.probabilities, is_done) = self.softmax.try_accept(&all, scales);
-        }
-        if !is_done {
-            let (probabilities, rescale) = self.softmax.update(scores, first_key, scales);
-            self.probabilities = probabilities.narrow();
-            self.out = self.out.map(|x, at| x * rescale[at.half()]).settled();
-        }
-        if let Some(keys) = keys {
-            keys.release();
-        }
+        result
     }
-}
 
-impl<const K_WIDTH: usize, const V_WIDTH: usize> Codes<K_WIDTH, V_WIDTH> {
-    /// Starts Q Kᵀ.
-    fn score<const D: usize>(&self, q: Matrix<i8, 64, D, false>) -> InFlight<KEYS, i32> {
-        multiply(q, self.k.transposed().part::<D, KEYS>(0, 0))
+    /// A step whose probabilities take the scores' registers, in the hope that they need no rescale. It tells whether
+    /// they fit. If not, the values are added all the same. It also waits for the `next` keys.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn try_step_without_rescale<'k, X, const BLOCK_Q: usize, const WIDTH: usize, const D: usize>(
+        &mut self,
+        q: &Queries<BLOCK_Q, WIDTH, D>,
+        values: Slot<Tile<T, KEYS, DV>>,
+        keys: &KeyStage<KEYS, WIDTH, X>,
+        next: Slot<'k, KeyStage<KEYS, WIDTH, X>>,
+    ) -> (bool, Full<'k, KeyStage<KEYS, WIDTH, X>>) {
+        // The products keep shared memory busy, so a read after them would come late.
+        let scales = self.softmax.read(&keys.scales);
+        let (probabilities, fits, next) = self.step(q, values, &keys.k, |softmax, scoring| {
+            let (probabilities, fits) = softmax.try_skip_rescale(&scoring.wait_ahead_of::<1>(), &scales, Acc::settled);
+            // This wait ends a basic block. Without it, `ptxas` would wait for P V before the exponentials.
+            (probabilities, fits, next.wait_full())
+        });
+        self.probabilities = probabilities.narrow();
+        (fits, next)
+    }
+
+    /// Takes in a tile's `scores` with a rescale.
+    #[cfg_attr(target_arch = "nvptx64", inline(always))]
+    fn rescale(&mut self, scores: Acc<KEYS, i32>, first_key: u32, scales: &TileScales<KEYS>) {
+        let (probabilities, rescale) = self.softmax.update(scores, first_key, scales);
+        self.probabilities = probabilities.narrow();
+        self.out = self.out.map(|x, at| x * rescale[at.half()]).settled();
     }
 }

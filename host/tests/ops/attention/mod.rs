@@ -1,8 +1,13 @@
+mod case;
+mod floats;
+
 use ferrokern::{DType, Device, Int8Attention, Tier};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
+use self::case::*;
+use self::floats::*;
 use crate::data::{Data, Random};
 use crate::lab::{Claim, Setup};
 use crate::placed::Placed;
@@ -17,89 +22,24 @@ crate::tests![
     long_keys,
     many_sequences,
     the_same_bits,
-    bad_indices;
+    bad_indices,
+    floats_of_any_shape,
+    floats_give_the_same_bits,
+    floats_with_bad_indices;
     in both tiers:
     sums_of_several_flushes,
     huge_logits_pick_one_key,
     late_keys_outweigh_the_first,
     every_variant,
+    decodes_among_prefills,
+    few_queries_on_many_keys,
+    every_float_variant,
+    floats_in_splits_and_flushes,
+    keys_with_an_offset_or_outliers,
+    float_values_of_any_size,
 ];
 
 const FLOATS: &[DType] = &[DType::F32, DType::BF16, DType::F16];
-
-/// How the keys are stored.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Cache {
-    Dense,
-    /// With `kv_lens` and `kv_starts`.
-    Padded,
-    Packed,
-    Paged {
-        page_size: usize,
-        packed_queries: bool,
-    },
-}
-
-#[derive(Clone, Debug)]
-struct Case {
-    setup: Setup,
-    /// Each sequence's queries and keys. Where a cache has one length for all, it is the first's.
-    lengths: Vec<(usize, usize)>,
-    /// Hk, H / Hk, D and Dv.
-    sizes: [usize; 4],
-    cache: Cache,
-}
-
-/// `cu_seqlens_q`, `cu_seqlens_k`, `block_table`, `kv_lens` and `kv_starts`.
-type Indices = [Option<Data>; 5];
-
-/// The first two sizes of q and of k, the indices, and which rows of k nothing may read.
-fn arrange(case: &Case, random: &mut Random) -> ([[usize; 2]; 2], Indices, Vec<bool>) {
-    let (queries, keys): (Vec<_>, Vec<_>) = case.lengths.iter().copied().unzip();
-    let count = keys.len();
-    let longest = *keys.iter().max().unwrap();
-    let dtype = random.index_type();
-    let dense_queries = [count, queries[0]];
-    let packed_queries = [1, queries.iter().sum::<usize>() + random.0.usize(..3)];
-    let starts = Vec::from_iter(keys.iter().map(|&len| if random.0.bool() { 0 } else { random.0.usize(..=len) }));
-    let [kv_lens, kv_starts] =
-        [&keys, &starts].map(|values| Some(Data::indices(dtype, values.iter().map(|&value| value as i64))));
-    let [cu_q, cu_k] = [&queries, &keys].map(|lengths| Some(Data::bounds(dtype, lengths)));
-    let is_hidden = |sequence: usize, key| !(starts[sequence]..keys[sequence]).contains(&key);
-    match case.cache {
-        Cache::Dense => ([dense_queries, [count, keys[0]]], Indices::default(), vec![false; count * keys[0]]),
-        Cache::Padded => {
-            let hidden = (0..count * longest).map(|row| is_hidden(row / longest, row % longest)).collect();
-            ([dense_queries, [count, longest]], [None, None, None, kv_lens, kv_starts], hidden)
-        }
-        Cache::Packed => {
-            let total: usize = keys.iter().sum();
-            (
-                [packed_queries, [1, total + 2]],
-                [cu_q, cu_k, None, None, None],
-                (0..total + 2).map(|row| row >= total).collect(),
-            )
-        }
-        Cache::Paged { page_size, packed_queries: packs } => {
-            let width = longest.div_ceil(page_size) + 1;
-            let pages = random.shuffled(count * width);
-            let mut hidden = vec![true; count * width * page_size];
-            for (entry, page) in pages.iter().enumerate() {
-                (0..page_size).for_each(|row| {
-                    hidden[page * page_size + row] = is_hidden(entry / width, entry % width * page_size + row)
-                });
-            }
-            let is_used = |entry: usize| entry % width * page_size < keys[entry / width];
-            let table = Data::indices(
-                dtype,
-                (0..pages.len()).map(|entry| if is_used(entry) { pages[entry] as i64 } else { -7 }),
-            );
-            let indices =
-                [cu_q.filter(|_| packs), None, Some(Data { shape: vec![count, width], ..table }), kv_lens, kv_starts];
-            ([if packs { packed_queries } else { dense_queries }, [pages.len(), page_size]], indices, hidden)
-        }
-    }
-}
 
 fn holds(device: &Device, case: Case) {
     let setup = case.setup;
@@ -123,10 +63,7 @@ fn holds(device: &Device, case: Case) {
         let is_hidden = |index: usize| per_token && tensor > 0 && hidden[index / kv_heads];
         Data::from_fn(dtype, shape, |index| if is_hidden(index) { f64::NAN } else { size * (0.5 + random.0.f64()) })
     });
-    let causal = random.pick(&[true, true, false]);
-    let softmax_scale = random.pick(&[None, Some(0.1)]);
-    let window = random.pick(&[None, None, Some(1), Some(40), Some(150)]).filter(|_| causal);
-    let return_lse = random.0.bool();
+    let options = Options::draw(&mut random, kv_heads * group);
 
     let tolerance = if setup.is_exact() {
         2e-5
@@ -135,38 +72,21 @@ fn holds(device: &Device, case: Case) {
     } else {
         1e-3
     };
-    setup.compare(device, tolerance, |lab| {
+    setup.compare(device, tolerance * if options.softcap.is_some() { 2.0 } else { 1.0 }, |lab| {
         let [q, k, v] = codes.each_ref().map(|x| lab.place(x));
         let [q_scale, k_scale, v_scale] = scales.each_ref().map(|x| lab.place(x));
         let indices = indices.each_ref().map(|data| data.as_ref().map(|data| lab.place(data)));
         let mut op = Int8Attention::new(q.view(), k.view(), v.view(), q_scale.view(), k_scale.view(), v_scale.view());
         [op.cu_seqlens_q, op.cu_seqlens_k, op.block_table, op.kv_lens, op.kv_starts] =
             indices.each_ref().map(|x| x.as_ref().map(Placed::view));
-        op.causal = causal;
-        op.softmax_scale = softmax_scale;
-        op.window = window;
-        op.return_lse = return_lse;
+        let sinks = options.sinks.as_ref().map(|sinks| lab.place(sinks));
+        op.sinks = sinks.as_ref().map(Placed::view);
+        Options { causal: op.causal, softmax_scale: op.softmax_scale, window: op.window, .. } = options;
+        Options { return_lse: op.return_lse, softcap: op.softcap, .. } = options;
         op.out_dtype = lab.dtype(setup.dtype);
         op.precision = setup.precision;
         lab.run(&op)
     });
-}
-
-fn case((setup, lengths, sizes, cache): (Setup, Vec<(usize, usize)>, [usize; 4], Cache)) -> Case {
-    Case { setup, lengths, sizes, cache }
-}
-
-fn cache() -> impl Strategy<Value = Cache> {
-    let page_size = prop_oneof![size(40), select(&[16, 64, 256][..])];
-    let paged =
-        (page_size, any::<bool>()).prop_map(|(page_size, packed_queries)| Cache::Paged { page_size, packed_queries });
-    prop_oneof![3 => select(&[Cache::Dense, Cache::Padded, Cache::Packed][..]), 2 => paged]
-}
-
-/// D and Dv that the tensor cores take.
-fn aligned_channels() -> impl Strategy<Value = (usize, usize)> {
-    let common = select(&[(64, 64), (128, 128), (192, 128), (256, 256)][..]);
-    prop_oneof![common.clone(), (common, 1..=4usize, 1..=4usize).prop_map(|((k, v), i, j)| (k * i / 4, v * j / 4))]
 }
 
 fn any_shape(device: &Device) {
@@ -205,7 +125,7 @@ fn decode(device: &Device) {
     let group = select(&[1, 2, 3, 4, 8, 20][..]);
     let channels = prop_oneof![4 => aligned_channels(), 1 => (eights(128), eights(128))];
     let sizes = (size(2), group, channels).prop_map(|(heads, group, (k, v))| [heads, group, k, v]);
-    let setup = hopper_setup(FLOATS).prop_map(|setup| Setup { precision: None, needs: Some(Tier::Ampere), ..setup });
+    let setup = hopper_setup(FLOATS).prop_map(|setup| Setup { precision: None, needs: None, ..setup });
     let lengths = vec((prop_oneof![3 => Just(1), 1 => 0..6usize], prop_oneof![length(40), size(900)]), 1..=3);
     let has_queries = |case: &Case| case.lengths[0].0 > 0;
     for_all(device, 40, (setup, lengths, sizes, cache()).prop_map(case).prop_filter("no queries", has_queries), holds);
@@ -228,16 +148,35 @@ fn many_sequences(device: &Device) {
     }
 }
 
+/// Each kind of sequence goes to its own kernel, and the one with many keys is divided.
+fn decodes_among_prefills(device: &Device) {
+    let lengths = [(1, 200), (60, 90), (0, 5), (4, 300), (5, 1300), (1, 0), (1, 70)];
+    let caches = [Cache::Paged { page_size: 16, packed_queries: true }, Cache::Packed];
+    for (seed, (cache, group)) in (0..).zip(caches.into_iter().zip([4, 7])) {
+        let setup = Setup { seed, multiprocessors: 16, ..Setup::fastest(DType::F16) };
+        holds(device, case((setup, lengths.into(), [1, group, 64, 64], cache)));
+    }
+}
+
+fn few_queries_on_many_keys(device: &Device) {
+    for (seed, cache) in (0..).zip([Cache::Dense, Cache::Padded, Cache::Paged { page_size: 4, packed_queries: true }]) {
+        let setup = Setup { seed, ..Setup::fastest(DType::F16) };
+        holds(device, case((setup, vec![(17, 1700)], [1, 2, 32, 48], cache)));
+    }
+}
+
 /// A prefill flushes its sums every 16,384 keys. Here the logits and the values' scales go on rising after that.
 fn sums_of_several_flushes(device: &Device) {
     const KEYS: usize = 33_000;
-    let setup = Setup { multiprocessors: 2, ..Setup::fastest(DType::F16) };
+    let setup = Setup { multiprocessors: 1, ..Setup::fastest(DType::F16) };
     let mut random = Random::new(0);
     let ones = Data::new(DType::F32, &[1], [1.0]);
     let q = Data::from_fn(DType::I8, &[1, 17, 1, 16], |index| (index / 16) as f64 - 4.0);
     let k = Data::from_fn(DType::I8, &[1, KEYS, 1, 16], |index| (index / 16 / 300 + random.0.usize(..8)) as f64);
     let rising = Data::from_fn(DType::F32, &[1, KEYS, 1], |key| 1.0 + key as f64 / 5000.0);
     for (value_dim, v_scale) in [(16, &ones), (80, &rising)] {
+        // The Ampere tier has room for several blocks. Odd rows of out keep it from dividing the keys among them.
+        let value_dim = value_dim - usize::from(device.tier() != Some(Tier::Hopper));
         let value = |index: usize| (index % value_dim / 2 + index / value_dim / 1000 + random.0.usize(..8)) as f64;
         let v = Data::from_fn(DType::I8, &[1, KEYS, 1, value_dim], value);
         setup.compare(device, 1e-3, |lab| {

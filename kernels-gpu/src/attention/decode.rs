@@ -1,27 +1,38 @@
-//! One warp attends over one split. Codes go from global memory straight into the operands of `mma`.
+//! Decode, on every GPU and as exactly as f32 allows: one warp attends over one split of a tile of up to 16 queries.
 //!
-//! A product does not care in which order its channels come, so each lane reads whole runs of 16 bytes. As soon as a
-//! step has used its keys or its values, the next step's are on their way into the same registers.
+//! A warp takes up to 128 value channels of one head group. Neighbouring warps take neighbouring channels and heads of
+//! the same keys, so that together they read long runs of the cache.
+//!
+//! Codes go from global memory straight into the operands of `mma`. A product does not care in which order its channels
+//! come, so each lane reads whole runs of 16 bytes. As soon as a step has used its keys or its values, the next step's
+//! are on their way into the same registers.
 
 use core::array::from_fn;
+use core::ops::Range;
 
-use super::{HeadGroup, SPLIT_WARPS, SplitKvParams, warp_number};
+use super::job::{Job, StashedJob, mask};
+use super::softmax::OnlineSoftmax;
+use super::{Params, channel_at, warp_number, widen_codes};
 use crate::arch::{
-    F16, fma, kernel, lane_id, load_global, mma, pick_bytes, pin, store_global, stream_global, thread_idx,
-    warp_shuffle_address, warp_shuffle_idx,
+    F16, fma, kernel, lane_id, load_global, mma, pick_bytes, pin, stream_global, thread_idx, warp_shuffle_address,
+    warp_shuffle_idx,
 };
-use crate::attention::job::{Job, mask};
-use crate::attention::softmax::OnlineSoftmax;
-use crate::attention::{Params, channel_at, widen_codes};
 use crate::tensor::Fetched;
-use crate::tile::{Acc, Array, Place, Stash};
+use crate::tile::{Acc, Array, Place};
 use crate::{Block, Tensor};
 
-/// Settings of [`ATTENTION_SPLIT_KV`].
-pub struct SplitKvSettings {
+/// The most rows in a tile.
+pub const DECODE_ROWS: u32 = 16;
+/// The most value channels that a warp takes.
+pub const DECODE_CHANNELS: u32 = 128;
+/// Warps in a block.
+pub const DECODE_WARPS: u32 = 4;
+
+/// Settings of [`ATTENTION_DECODE`].
+pub struct DecodeSettings {
     /// The largest D.
     pub key_dim: usize,
-    /// The value channels of a head group. With fewer than [`SPLIT_CHANNELS`](super::SPLIT_CHANNELS), the largest Dv.
+    /// The value channels of a warp. With fewer than [`DECODE_CHANNELS`], the largest Dv.
     pub channels: usize,
     /// The most rows in a tile, 8 or 16.
     pub rows: usize,
@@ -34,8 +45,8 @@ pub struct SplitKvSettings {
 }
 
 kernel! {
-    /// A warp for each split and head group.
-    pub static ATTENTION_SPLIT_KV: Ampere<(), SplitKvParams> = |S: SplitKvSettings| attend::<
+    /// A warp for each split, head group and run of value channels.
+    pub static ATTENTION_DECODE: Ampere<(), Params> = |S: DecodeSettings| attend::<
         { S.key_dim / 64 },
         { S.channels / 32 },
         { S.channels },
@@ -44,15 +55,15 @@ kernel! {
         { S.alignment },
         { S.blocks },
     >;
-    ATTENTION_SPLIT_KV_64_FEW { key_dim: 64, channels: 64, rows: 8, step_keys: 32, alignment: 16, blocks: 3 }
-    ATTENTION_SPLIT_KV_64 { key_dim: 64, channels: 64, rows: 16, step_keys: 32, alignment: 16, blocks: 2 }
-    ATTENTION_SPLIT_KV_128_FEW { key_dim: 128, channels: 128, rows: 8, step_keys: 32, alignment: 16, blocks: 2 }
-    ATTENTION_SPLIT_KV_128 { key_dim: 128, channels: 128, rows: 16, step_keys: 16, alignment: 16, blocks: 2 }
-    ATTENTION_SPLIT_KV_128_ALIGN8 { key_dim: 128, channels: 128, rows: 16, step_keys: 16, alignment: 8, blocks: 2 }
-    ATTENTION_SPLIT_KV_256 { key_dim: 256, channels: 128, rows: 16, step_keys: 16, alignment: 16, blocks: 2 }
+    ATTENTION_DECODE_64_FEW { key_dim: 64, channels: 64, rows: 8, step_keys: 32, alignment: 16, blocks: 3 }
+    ATTENTION_DECODE_64 { key_dim: 64, channels: 64, rows: 16, step_keys: 32, alignment: 16, blocks: 2 }
+    ATTENTION_DECODE_128_FEW { key_dim: 128, channels: 128, rows: 8, step_keys: 32, alignment: 16, blocks: 2 }
+    ATTENTION_DECODE_128 { key_dim: 128, channels: 128, rows: 16, step_keys: 16, alignment: 16, blocks: 2 }
+    ATTENTION_DECODE_128_ALIGN8 { key_dim: 128, channels: 128, rows: 16, step_keys: 16, alignment: 8, blocks: 2 }
+    ATTENTION_DECODE_256 { key_dim: 256, channels: 128, rows: 16, step_keys: 16, alignment: 16, blocks: 2 }
 }
 
-const THREADS: u32 = 32 * SPLIT_WARPS;
+const THREADS: u32 = 32 * DECODE_WARPS;
 
 /// Four words for each thread, which no other thread touches.
 struct Private(Array<u32, { 4 * THREADS as usize }>);
@@ -73,14 +84,7 @@ struct Shared<const RUNS: usize, const BLOCKS: u32> {
     q: [[Private; RUNS]; 2],
     /// Where the keys that each row sees start and end.
     visible: Private,
-    warps: [WarpStash; SPLIT_WARPS as usize],
-}
-
-#[repr(C)]
-struct WarpStash {
-    job: Stash<Job, 11>,
-    /// The warp's split, its head group, its tile, and how many splits that has.
-    place: Stash<[u32; 4], 4>,
+    jobs: [StashedJob; DECODE_WARPS as usize],
 }
 
 // SAFETY: it holds only shared cells.
@@ -209,7 +213,7 @@ fn mix<const WORDS: usize, const DV: usize, const KEYS: usize, const HALVES: usi
     })
 }
 
-/// Rows of k have up to 64 · `RUNS` channels, and a head group has `DV` = 32 · `WORDS`. A tile has up to 8 · `HALVES` rows.
+/// Rows of k have up to 64 · `RUNS` channels, and a warp takes `DV` = 32 · `WORDS`. A tile has up to 8 · `HALVES` rows.
 fn attend<
     const RUNS: usize,
     const WORDS: usize,
@@ -220,38 +224,32 @@ fn attend<
     const BLOCKS: u32,
 >(
     _: &(),
-    params: &SplitKvParams,
+    p: &Params,
     shared: &Shared<RUNS, BLOCKS>,
 ) {
-    let p = &params.op;
-    let number = warp_number();
-    let head_groups = params.head_groups.max(1);
-    let (split, group_number) = (number / head_groups, number % head_groups);
-    let Some(tile) = params.tile_of(split) else { return };
-    let Some(head_group) = params.head_group(tile, group_number) else { return };
-    let job = &head_group.job;
-    let splits = params.splits_of(tile);
-    let keys = head_group.job.visible_to_any(p, params.tile_tokens);
-    let length = (keys.len() as u32).div_ceil((splits.len() as u32).max(1)).next_multiple_of(KEYS as u32);
-    let start = keys.start + (split - splits.start) * length;
-    let end = keys.end.min(start.saturating_add(length));
-
-    let stash = || &shared.warps[(thread_idx() / 32 % SPLIT_WARPS) as usize];
-    stash().job.set_in_warp(*job);
-    stash().place.set_in_warp([split, group_number, tile, splits.len() as u32]);
+    let channel_runs = p.value_dim.div_ceil(DECODE_CHANNELS).max(1);
+    let own_channels = || warp_number(DECODE_WARPS) % channel_runs * DECODE_CHANNELS;
+    let number = warp_number(DECODE_WARPS) / channel_runs;
+    let head_groups = p.tiling.head_groups.max(1);
+    if number / head_groups >= p.splits.in_use(p.tiling.tiles) {
+        return;
+    }
+    let Some((job, split)) = Job::of_split(p, number / head_groups, number % head_groups) else { return };
+    let Range { start, end } = split.of(job.visible_to_any(p), KEYS as u32);
+    let first_channel = own_channels();
+    let stash = || &shared.jobs[(thread_idx() / 32 % DECODE_WARPS) as usize];
+    stash().set_in_warp(job);
 
     // The first keys and values are on their way before the queries are asked for.
-    let page_of = |first: u32| stash().job.get().page_of(p, Step::<KEYS, ALIGNMENT>::key(first, end), first < end);
-    let mut step = Step::<KEYS, ALIGNMENT>::locate(p, job, start, end, page_of(start));
+    let page_of = |first: u32| stash().get().page_of(p, Step::<KEYS, ALIGNMENT>::key(first, end), first < end);
+    let mut step = Step::<KEYS, ALIGNMENT>::locate(p, &job, start, end, page_of(start));
     let mut page = page_of(start + KEYS as u32);
     let mut k = step.load_keys::<RUNS>(p);
-    let mut v = step.load_values::<WORDS>(p, head_group.first_channel);
-    let own = Place::rows().map(|row| params.row(&head_group, row));
-    let q = own.map(|(job, token, exists)| {
-        load_quarter::<RUNS, ALIGNMENT>(p, p.q.at(channel_at(job.query_at(token), 0)), exists)
-    });
-    let factors = own.map(|(job, token, exists)| p.log2_scale * p.q_scale.float(job.query_at(token), exists));
-    let [upper, lower] = own.map(|(job, token, _)| job.visible(p, token.min(params.tile_tokens - 1)));
+    let mut v = step.load_values::<WORDS>(p, first_channel);
+    let own = Place::rows().map(|row| job.query(p, row));
+    let q = own.map(|query| load_quarter::<RUNS, ALIGNMENT>(p, p.q.at(channel_at(query.at, 0)), query.exists));
+    let factors = own.map(|query| p.log2_scale * p.q_scale.float(query.at, query.exists));
+    let [upper, lower] = Place::rows().map(|row| job.visible(p, row));
     shared.visible.set([upper.start, upper.end, lower.start, lower.end]);
     for half in 0..HALVES {
         (0..RUNS).for_each(|run| shared.q[half][run].set(q[half][run]));
@@ -263,7 +261,7 @@ fn attend<
         // Q Kᵀ, and then the next keys take its registers.
         let [k_scale, v_scale] = step.scales;
         let scores = score::<RUNS, KEYS>(&[0, HALVES - 1].map(|half| from_fn(|run| shared.q[half][run].get())), &k);
-        step = Step::locate(p, &stash().job.get(), first + KEYS as u32, end, page);
+        step = Step::locate(p, &stash().get(), first + KEYS as u32, end, page);
         k = step.load_keys(p);
         page = page_of(first + 2 * KEYS as u32);
 
@@ -272,51 +270,39 @@ fn attend<
         let visible = [ends[0]..ends[1], ends[2]..ends[3]];
         let sees = mask(&visible, first);
         let k_scale = own_scales::<KEYS>(k_scale);
-        let logits = scores.map(|score, at| {
-            let logit = score as f32 * (factors[at.half()] * k_scale[at.slot()]);
-            if at.half() < HALVES && sees(at) { logit } else { f32::NEG_INFINITY }
-        });
+        let mut logits = scores.map(|score, at| score as f32 * (factors[at.half()] * k_scale[at.slot()]));
+        if p.has_cap() {
+            logits = logits.map(|logit, at| if at.half() < HALVES { p.capped(logit) } else { 0.0 });
+        }
+        let logits = logits.map(|logit, at| if at.half() < HALVES && sees(at) { logit } else { f32::NEG_INFINITY });
         let v_scale = own_scales::<KEYS>(v_scale);
         let (probabilities, rescale) = softmax.update_scaled(&logits, 0.0, |at| v_scale[at.slot()]);
 
         // P V.
         out = mix::<WORDS, DV, KEYS, HALVES>((&out, rescale), &probabilities, &v);
-        v = step.load_values(p, head_group.first_channel);
+        v = step.load_values(p, first_channel);
     }
 
-    let (out, statistics) = softmax.finish(&out, 1.0);
-    let [split, group_number, tile, splits] = stash().place.get();
-    let Some(head_group) = params.head_group(tile, group_number) else { return };
+    let job = stash().get();
+    let first_channel = own_channels();
+    let own = Place::rows().map(|row| job.query(p, row));
+    let (out, statistics) = softmax.finish(&out, Some(1.0), own.map(|query| job.sink(p, query)));
     for half in 0..HALVES {
         let row = Place::rows()[half];
-        let is_first_lane = lane_id().is_multiple_of(4);
-        let (job, token, exists) = params.row(&head_group, row);
-        if exists && splits == 1 {
-            job.store_lse(p, token, statistics[half].lse(), is_first_lane && head_group.first_channel == 0);
-            store(p, &head_group, &p.out, channel_at(job.query_at(token), head_group.first_channel), &out, half);
-        } else if exists {
-            let at = [split, group_number, row, 0];
-            store_global(params.statistics.at(at), [statistics[half].max, statistics[half].sum], is_first_lane);
-            store(p, &head_group, &params.partials, at, &out, half);
-        }
+        job.store_statistics(p, row, statistics[half], 0.0, lane_id().is_multiple_of(4) && first_channel == 0);
+        // A lane has two neighbouring eighths of the warp's channels.
+        let channel = first_channel + lane_id() % 4 * (DV / 4) as u32;
+        let channels = if own[half].exists { p.value_dim as i32 - channel as i32 } else { 0 };
+        store(job.target(p, row, channel), channels, &out, half);
     }
 }
 
-/// Stores one row from `at` on. A lane has two neighbouring eighths of its channels.
-fn store<const DV: usize>(
-    p: &Params,
-    head_group: &HeadGroup,
-    to: &Tensor<4>,
-    at: [u32; 4],
-    out: &Acc<DV>,
-    half: usize,
-) {
-    let own = lane_id() % 4 * (DV / 4) as u32;
-    to.store_fours(to.at(at) + u64::from(own) * to.dtype.size() as u64, DV / 16, |four| {
+/// Stores the lane's share of one row, of which so many `channels` exist.
+fn store<const DV: usize>(target: Tensor<0>, channels: i32, out: &Acc<DV>, half: usize) {
+    target.store_fours(target.address, DV / 16, |four| {
         let eighth = 4 * four / (DV / 8);
         let group = 4 * four % (DV / 8);
-        let channel = 4 * four as u32;
         let values = from_fn(|i| out[Place::of(half, 2 * (group + i) + eighth)]);
-        (channel, values, head_group.first_channel + own + channel < p.value_dim)
+        (4 * four as u32, values, 4 * (four as i32) < channels)
     });
 }
