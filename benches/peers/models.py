@@ -71,6 +71,4 @@ def run(harness: Harness) -> None:
     experts: dict[str, Any] = {"num_experts": 2, "num_experts_per_tok": 1} if harness.dry_run else {}
     prefill(harness, transformers, transformers.Qwen3NextConfig(num_hidden_layers=4, **sizes, **experts), fk.patch)
     prefill(harness, transformers, transformers.DeepseekV3Config(num_hidden_layers=2, **sizes), fk.patch)
-    llama = transformers.LlamaConfig(num_hidden_layers=2, **sizes)
-    prefill(harness, transformers, llama, lambda model: model.set_attn_implementation("ferrokern_int8"))
     folding(harness, transformers)
