@@ -23,7 +23,7 @@ use super::Params;
 use super::job::{Job, StashedJob};
 use super::splits::Split;
 use super::tile_softmax::TileScales;
-use crate::arch::{atomic_increment, block_idx, grid_dim, lane_id, pin_struct, warp_shuffle_idx};
+use crate::arch::{atomic_increment, block_idx, grid_dim, lane_id, pin_struct, sync_warp, warp_shuffle_idx};
 use crate::tile::{Array, Tile};
 use crate::{AnyTensor, Tensor};
 
@@ -101,6 +101,8 @@ struct Work {
 impl Work {
     /// The whole warp calls this.
     fn set(&self, job: Job, tiles: KeyTiles, v_scale: f32) {
+        // Its own reads of the stage's last job come first.
+        sync_warp();
         if lane_id() == 0 {
             self.tiles.set_many(0, [tiles.count, tiles.first_key]);
             self.v_scale.set(0, v_scale);
