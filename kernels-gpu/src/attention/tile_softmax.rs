@@ -170,13 +170,8 @@ impl<'a, T: Half, const BIASED: bool> TileSoftmax<'a, T, BIASED> {
         scores.map(|score, at| Self::as_float(score) * scales.keys[at.slot() / 4][at.slot() % 4])
     }
 
-    /// How many tiles from key `first` on need no mask and no pass for their factors, so that their rescale may be skipped.
-    pub fn tiles_without_rescale<const KEYS: usize>(&self, first: u32) -> u32 {
-        let may_skip = self.fuses_factors & (first >= self.unmasked.start);
-        if may_skip { self.unmasked.end.saturating_sub(first) / KEYS as u32 } else { 0 }
-    }
-
-    /// The skipped rescale: the probabilities of such a tile under the maxima so far, which spares finding the tile's own.
+    /// The skipped rescale: the probabilities of a tile with no mask and no cap, under the maxima so far. That spares
+    /// finding the tile's own.
     /// It tells whether they fit, in the whole warp. If not, nothing has changed, and the tile needs an `update`.
     /// `finish` puts them in the form that the caller keeps.
     #[cfg_attr(target_arch = "nvptx64", inline(always))]
@@ -208,7 +203,9 @@ impl<'a, T: Half, const BIASED: bool> TileSoftmax<'a, T, BIASED> {
         };
         let operand = finish(operand);
         let is_in_range = bounds[0].max(bounds[1]) < probability_range::<T>().limit;
-        let fits = warp_vote_all(is_in_range & are_logits_small & has_same_unit);
+        // With `BIASED` scores, the caller has asked `unmasked` about that.
+        let has_fused_factors = BIASED || self.scaling != Scaling::Head || self.fuses_factors;
+        let fits = warp_vote_all(has_fused_factors & is_in_range & are_logits_small & has_same_unit);
         self.online.add_sums(sums.map(|sum| if fits { sum } else { 0.0 }));
         (operand, fits)
     }

@@ -13,7 +13,9 @@ use crate::attention::floats::Shifts;
 use crate::attention::flush::{AccumulatorFlush, FLUSH_KEYS};
 use crate::attention::scores::warp_scores;
 use crate::attention::tile_softmax::{OwnRows, TileScales, TileSoftmax};
-use crate::tile::{Acc, Codes, Frag, Fragments, Full, InFlight, Major, Side, Slot, Stages, Tile, Warpgroup, multiply};
+use crate::tile::{
+    Acc, Codes, Frag, Fragments, Full, InFlight, Major, Side, Slot, Stages, Tile, WARPGROUP, Warpgroup, multiply,
+};
 
 impl Work {
     /// The calling consumer thread's rows of the job.
@@ -29,6 +31,13 @@ impl Work {
         let end = if job.reaches(p, first_row) { job.visible(p, first_row + 63).end } else { 0 };
         warp_shuffle_idx(KeyTiles::covering::<KEYS>(tiles.first_key..end).count.min(tiles.count), 0)
     }
+}
+
+/// How many tiles from key `first` on need no mask and no cap, in the calling warpgroup.
+fn plain_tiles<const KEYS: usize>(own: OwnRows, first: u32) -> u32 {
+    let job = own.job.get();
+    let [upper, lower] = [0, 63].map(|row| job.visible(own.p, thread_idx() / WARPGROUP * 64 + row));
+    if own.p.has_cap() | (first < lower.start) { 0 } else { upper.end.saturating_sub(first) / KEYS as u32 }
 }
 
 /// A warpgroup's queries.
@@ -111,8 +120,10 @@ impl<K, V> Consumer<'_, K, V> {
         while tile < own_tiles {
             let mut keys = awaited.take().unwrap_or_else(|| self.keys.advance().wait_full());
 
-            // Most tiles need no mask, no rescale and no flush, and have a tile after them.
-            let unmasked = rows.softmax.tiles_without_rescale::<KEYS>(first_key(tile));
+            // Most tiles need no mask, no rescale and no flush, and have a tile after them. A warpgroup's warps must all
+            // run the same `wgmma` instruction, so `end` depends only on what they share. One that has left this loop for
+            // a rescale comes back to it.
+            let unmasked = plain_tiles::<KEYS>(rows.softmax.own, first_key(tile));
             let end = (tile + unmasked).min(own_tiles - 1).min(tile.next_multiple_of(tiles_per_flush));
             let end = warp_shuffle_idx(end, 0);
             while tile < end {
