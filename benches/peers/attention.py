@@ -26,7 +26,7 @@ TOLERANCES = {BF16: 3e-3, F32: 2e-5}
 PAGE = 16
 
 
-def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool = True) -> Tensor:
+def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, *, causal: bool = True) -> Tensor:
     with sdpa_kernel(backend):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return F.scaled_dot_product_attention(
@@ -34,9 +34,9 @@ def sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool = Tr
         ).transpose(1, 2)
 
 
-def plain(q: Tensor, k: Tensor, v: Tensor, causal: bool = True) -> Tensor:
+def plain(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = True) -> Tensor:
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
-    return sdpa(SDPBackend.EFFICIENT_ATTENTION if q.is_cuda else SDPBackend.MATH, q, k, v, causal)
+    return sdpa(SDPBackend.EFFICIENT_ATTENTION if q.is_cuda else SDPBackend.MATH, q, k, v, causal=causal)
 
 
 def draw(shapes: list[tuple[int, ...]], per: Any) -> tuple[list[Tensor], list[Tensor]]:
@@ -107,12 +107,12 @@ def from_floats(harness: Harness, b: int, s: int, h: int, hk: int, d: int, causa
     q, k, v = (torch.randn(b, s, heads, d, dtype=BF16) for heads in (h, hk, hk))
     calls: dict[str, Call] = {
         "ferrokern": partial(fk.attention, q, k, v, causal=bool(causal)),
-        "fa2-bf16": partial(sdpa, SDPBackend.FLASH_ATTENTION, q, k, v, bool(causal)),
-        "cudnn-bf16": partial(sdpa, SDPBackend.CUDNN_ATTENTION, q, k, v, bool(causal)),
+        "fa2-bf16": partial(sdpa, SDPBackend.FLASH_ATTENTION, q, k, v, causal=bool(causal)),
+        "cudnn-bf16": partial(sdpa, SDPBackend.CUDNN_ATTENTION, q, k, v, causal=bool(causal)),
         "fa3-bf16": partial(peer("fa3_fwd_interface.flash_attn_func"), q, k, v, causal=bool(causal)),
     }
     name = f"attention on floats B{b} S{s} H{h}/{hk} D{d}, {'causal' if causal else 'full'}"
-    wanted = plain(q.float(), k.float(), v.float(), bool(causal))
+    wanted = plain(q.float(), k.float(), v.float(), causal=bool(causal))
     harness.row(name, (0, b * h * s * s * d * (1.5 if causal else 3)), wanted, FLOAT_TOLERANCE, calls)
 
 
@@ -131,8 +131,8 @@ def run(harness: Harness) -> None:
         dense(harness, (b, s, s, 32, hk, d), per="token")
     for batch in harness.sizes(BATCHES, (2, 1, 20, 32)):
         mixed(harness, *batch)
-    for shape in harness.sizes(FLOATS, (2, 20, 4, 2, 16, 1)):
-        from_floats(harness, *shape)
+    for sizes in harness.sizes(FLOATS, (2, 20, 4, 2, 16, 1)):
+        from_floats(harness, *sizes)
     for b, s, hk, d in harness.sizes(DECODES, (2, 40, 8, 16)):
         dense(harness, (b, 1, s, 32, hk, d))
         paged(harness, b, s, hk, d)
