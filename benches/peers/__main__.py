@@ -9,12 +9,12 @@ import sys
 
 import torch
 
-from . import attention, hybrids, latency, linear, llama, mla, models, sizes, small, triangle
+from . import attention, hybrids, latency, linear, llama, mla, models, sizes, small, training, triangle
 from .harness import Harness
 
 SUITES = {
     module.__name__.rpartition(".")[2]: module
-    for module in (linear, triangle, attention, mla, hybrids, sizes, small, models, llama, latency)
+    for module in (linear, training, triangle, attention, mla, hybrids, sizes, small, models, llama, latency)
 }
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

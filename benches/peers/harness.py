@@ -59,6 +59,15 @@ class Harness:
         timer = peer("triton.testing.do_bench_cudagraph" if graph else "triton.testing.do_bench")
         return 1e3 * float(timer(call, return_mode="median"))
 
+    def peak_mebibytes(self, call: Call) -> float:
+        """The most GPU memory that a call holds, beyond what was there before."""
+        if self.dry_run:
+            return float("nan")
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        call()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+
     def row(
         self,
         name: str,

@@ -20,26 +20,30 @@ from .models import TINY, TOLERANCE
 
 LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 LLAMA_3_8B |= {"num_hidden_layers": 4, "vocab_size": 1024}
-SHAPES = {"prefill": ["B1-S512", "B1-S8192", "B1-S32768"], "decode": ["B1-S128", "B1-S4096", "B16-S1024", "B16-S16384"]}
+SHAPES = {
+    "prefill": ["B1-S512", "B1-S8192"],
+    "decode": ["B1-S128", "B1-S4096", "B16-S1024", "B16-S16384"],
+}
 MODES = ("eager", "compiled")
 # A decode's call takes this many steps, and then crops them off.
 STEPS = 16
 
 
-def wall_micros(harness: Harness, steps: int, call: Call) -> float:
-    """The time of a step by the clock, since an eager one is bound by the host."""
+def wall_micros(harness: Harness, calls: list[Call]) -> dict[Call, float]:
+    """Each call's time by the clock, since the host bounds an eager one. They take turns, as its speed drifts."""
     if harness.dry_run:
-        return harness.micros(call) / steps
-    times: list[float] = []
-    for _ in range(3):  # torch.compile records its CUDA graph in the first few calls.
+        return {call: harness.micros(call) for call in calls}
+    times: dict[Call, list[float]] = {call: [] for call in calls}
+    for call in calls * 3:  # torch.compile records its CUDA graph in the first few calls.
         call()
-    while sum(times) < 0.3 or len(times) < 5:
-        torch.cuda.synchronize()
-        start = perf_counter()
-        call()
-        torch.cuda.synchronize()
-        times.append(perf_counter() - start)
-    return 1e6 * median(times) / steps
+    while any(sum(own) < 0.7 or len(own) < 5 for own in times.values()):
+        for call in calls:
+            torch.cuda.synchronize()
+            start = perf_counter()
+            call()
+            torch.cuda.synchronize()
+            times[call].append(perf_counter() - start)
+    return {call: 1e6 * median(own) for call, own in times.items()}
 
 
 def prefill(forward: Callable[..., Tensor], tokens: Tensor, cache: Any) -> Tensor:
@@ -69,13 +73,16 @@ def mebibytes(cache: Any) -> float:
 
 
 def caches(ours: Any, theirs: Any, phase: str, mode: str, capacity: int) -> dict[str, Any]:
-    """Only static caches can be decoded from in a CUDA graph. On those, sdpa's prefill would need a dense mask."""
+    """Only static caches can be decoded from in a CUDA graph."""
     int8 = partial(peer("ferrokern.hf.Int8Cache"), ours.config)
-    dynamic = {"sdpa, dynamic": peer("transformers.DynamicCache")(config=theirs.config)}
-    static = {"sdpa, static": peer("transformers.StaticCache")(theirs.config, capacity)}
-    if phase == "prefill":
-        return {"ferrokern": int8()} | dynamic
-    return {"ferrokern": int8(capacity)} | static if mode == "compiled" else {"ferrokern": int8()} | dynamic | static
+    every_cache = {
+        "ferrokern, dynamic": int8(),
+        "ferrokern, static": int8(capacity),
+        "sdpa, dynamic": peer("transformers.DynamicCache")(config=theirs.config),
+        "sdpa, static": peer("transformers.StaticCache")(theirs.config, capacity),
+    }
+    needs_static = (phase, mode) == ("decode", "compiled")
+    return {label: cache for label, cache in every_cache.items() if label.endswith("static") or not needs_static}
 
 
 def last_hidden_state(model: Any, tokens: Tensor, cache: Any) -> Any:
@@ -96,16 +103,17 @@ def row(harness: Harness, name: str, ours: Any, theirs: Any) -> None:
 
     calls, sizes = {}, []
     for label, cache in caches(ours, theirs, phase, mode, context + STEPS).items():
-        model = ours if label == "ferrokern" else theirs
+        model = ours if label.startswith("ferrokern") else theirs
         if phase == "decode":
             fill(cache, model.config, batch, context)
         wanted = run(partial(last_hidden_state, model), tokens, cache)  # sdpa's comes last.
         calls[label] = partial(run, partial(forward, model), tokens, cache)
         sizes.append(mebibytes(cache))
-    title = f"llama {name}, cache {sizes[0]:.1f} MiB against {sizes[1]:.1f}"
+    title = f"llama {name}, cache {sizes[0]:.1f} MiB against {sizes[len(sizes) // 2]:.1f}"
     # A default device is a mode that sees every call of PyTorch, which would add to the host's time.
     torch.set_default_device(None)
-    harness.row(title, None, wanted, TOLERANCE, calls, timer=partial(wall_micros, harness, steps))
+    micros = wall_micros(harness, [call for label, call in calls.items() if label.startswith(harness.only)])
+    harness.row(title, None, wanted, TOLERANCE, calls, timer=lambda call: micros[call] / steps)
     torch.set_default_device(tokens.device)
 
 

@@ -3,8 +3,10 @@
 //! | op | what it is |
 //! |---|---|
 //! | [`LinearAttention`] | gated linear attention, under the additive rule or the delta rule |
+//! | [`LinearAttentionBackward`] | its gradients |
 //! | [`GatedDeltaMixer`] | the delta rule with the convolution, the gates and the norm of a Gated DeltaNet layer |
 //! | [`TriangleUpdate`] | AlphaFold's triangle multiplicative update |
+//! | [`Attention`] | softmax attention on floats, with int8 scores |
 //! | [`Int8Attention`] | softmax attention on int8 queries, keys and values |
 //! | [`QuantizeInt8`], [`AppendKvInt8`] | what makes those codes, and keeps a cache of them |
 //! | [`MlaExpand`], [`MlaProjection`] | MLA's low-rank projection of keys and values |
@@ -55,12 +57,17 @@ mod values;
 mod view;
 mod weights;
 
+#[doc(hidden)]
+pub use attention::CacheStep;
 pub use attention::{Attention, AttentionOutput, Int8Attention, Int8AttentionOutput};
 pub use device::Device;
 pub use error::{Error, Result};
 pub use ferrokern_kernels::{DType, Tier};
 pub use half::{bf16, f16};
-pub use linear::{GateSpace, GatedDeltaMixer, LinearAttention, LinearAttentionOutput, Rule, StateLayout, StatePool};
+pub use linear::{
+    GateSpace, GatedDeltaMixer, LinearAttention, LinearAttentionBackward, LinearAttentionGradients,
+    LinearAttentionOutput, Rule, StateLayout, StatePool,
+};
 #[doc(hidden)]
 pub use mla::LiveMlaProjection;
 pub use mla::{
@@ -70,8 +77,6 @@ pub use mla::{
 pub use op::{Op, OutputSpec};
 pub use plan::Plan;
 pub use precision::Precision;
-#[doc(hidden)]
-pub use quantize::QuantizeStep;
 pub use quantize::{AppendKvInt8, Per, QuantizeInt8, QuantizeInt8Output};
 pub use tensor::{Element, Tensor};
 #[doc(hidden)]

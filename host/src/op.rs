@@ -133,6 +133,55 @@ pub trait Op: Definition {
     }
 }
 
+/// A framework that owns a call's memory and its stream.
+pub trait Framework {
+    /// Its own errors.
+    type Error;
+
+    /// Turns one of ours into those.
+    fn error(error: Error) -> Self::Error;
+
+    /// A new contiguous tensor. The outputs are asked for first, in order, and then any workspace.
+    fn allocate(&self, dtype: DType, shape: &[usize]) -> Result<ViewMut<'_>, Self::Error>;
+
+    /// Whether the call shall run, now that its plan is known.
+    fn approves(&self, plan: &Plan, outputs: &[OutputSpec]) -> Result<bool, Self::Error>;
+
+    /// Calls `launch` with its stream, on this thread.
+    fn launch(&self, launch: impl FnOnce(*mut c_void) -> Result<()>) -> Result<(), Self::Error>;
+}
+
+/// [`Op::outputs`], [`Op::plan`] and [`Op::launch`] with one check, and with one plan unless that needs a workspace. It
+/// returns the number of outputs.
+///
+/// # Safety
+/// As for [`Op::launch`], on the framework's stream and tensors.
+pub unsafe fn launch_in<F: Framework>(op: &impl Op, device: &Device, framework: &F) -> Result<usize, F::Error> {
+    let checked = op.check().map_err(F::error)?;
+    let specs = checked.outputs();
+    let outputs = specs.iter().map(|spec| framework.allocate(spec.dtype, &spec.shape));
+    let outputs: Vec<_> = outputs.collect::<Result<_, _>>()?;
+    let call = Call::with_specs(&checked, device, &outputs, &specs).map_err(F::error)?;
+    let plan = call.plan(UNALLOCATED).map_err(F::error)?;
+    if framework.approves(&plan, &specs)? {
+        let bytes = plan.workspace_bytes();
+        let workspace = (bytes > 0).then(|| framework.allocate(DType::U8, &[bytes])).transpose()?;
+        framework.launch(|stream| {
+            if device.checks_indices {
+                checked.check_indices()?;
+            }
+            // SAFETY: the caller's promise is the same.
+            unsafe {
+                match &workspace {
+                    Some(workspace) => call.launch(workspace, stream),
+                    None => call.execute(&plan, None, stream),
+                }
+            }
+        })?;
+    }
+    Ok(specs.len())
+}
+
 /// Runs `op` into new tensors.
 pub(crate) fn run_all(op: &impl Op, device: &Device) -> Result<Vec<Tensor>> {
     let allocate = |spec: OutputSpec| Tensor::empty(device, spec.dtype, &spec.shape);
@@ -157,7 +206,10 @@ struct Call<'c, C> {
 
 impl<'c, C: Dispatch> Call<'c, C> {
     fn new(op: &'c C, device: &'c Device, outputs: &'c [ViewMut]) -> Result<Self> {
-        let specs = op.outputs();
+        Self::with_specs(op, device, outputs, &op.outputs())
+    }
+
+    fn with_specs(op: &'c C, device: &'c Device, outputs: &'c [ViewMut], specs: &[OutputSpec]) -> Result<Self> {
         let read = op.inputs();
         let mut written = op.updated();
         if specs.len() != outputs.len() {
@@ -192,6 +244,13 @@ impl<'c, C: Dispatch> Call<'c, C> {
         let plan = self.plan(workspace.view.address)?;
         let workspace = named("workspace", &workspace.view);
         self.check_workspace(workspace, plan.workspace_bytes())?;
+        // SAFETY: the caller's promise is the same, and the plan is for this workspace.
+        unsafe { self.execute(&plan, (plan.workspace_bytes() > 0).then_some(workspace), stream) }
+    }
+
+    /// # Safety
+    /// As for [`launch`](Self::launch). `plan` must be this call's, for this checked `workspace`.
+    unsafe fn execute(&self, plan: &Plan, workspace: Option<Argument>, stream: *mut c_void) -> Result<()> {
         // SAFETY: the plan stays inside the checked tensors, which the caller keeps alive and undisturbed.
         unsafe {
             match self.device.backend {
@@ -199,12 +258,9 @@ impl<'c, C: Dispatch> Call<'c, C> {
                 Backend::Cpu => Ok(()),
                 #[cfg(feature = "sim")]
                 Backend::Sim => {
-                    crate::backend::sim::run(&plan, &self.read, &[&self.written[..], &[workspace]].concat())
+                    crate::backend::sim::run(plan, &self.read, &[&self.written, workspace.as_slice()].concat())
                 }
-                Backend::Cuda(gpu) => {
-                    let scratch = (plan.workspace_bytes() > 0).then_some(&workspace);
-                    gpu.launch(&plan, self.read.iter().chain(&self.written).chain(scratch), stream)
-                }
+                Backend::Cuda(gpu) => gpu.launch(plan, self.read.iter().chain(&self.written).chain(&workspace), stream),
             }
         }
     }

@@ -49,6 +49,13 @@ impl<'a> View<'a> {
         Ok(Self { is_foreign: true, ..Self::new(device.memory(), address, dtype, shape, strides)? })
     }
 
+    /// The same view, of which a launch does not ask the driver whose memory it is, since its allocator has said so.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn vouched_for(self) -> Self {
+        Self { is_foreign: false, ..self }
+    }
+
     /// A contiguous tensor in host memory, in little-endian bytes.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &'a [u8]) -> Result<Self> {
         let view = Self::contiguous(Memory::Host, bytes.as_ptr().expose_provenance() as u64, dtype, shape)?;
@@ -283,6 +290,13 @@ impl<'a> ViewMut<'a> {
     ) -> Result<Self> {
         // SAFETY: the caller promises more than a reader needs.
         unsafe { View::from_raw(device, address, dtype, shape, strides) }.map(Self::new)
+    }
+
+    /// As [`View::vouched_for`].
+    #[doc(hidden)]
+    #[must_use]
+    pub fn vouched_for(self) -> Self {
+        Self::new(self.view.vouched_for())
     }
 
     pub(crate) fn new(view: View<'a>) -> Self {

@@ -19,6 +19,7 @@ Op = Callable[..., Any]
 
 _library = torch.library.Library("ferrokern", "DEF")
 _kernels: dict[Op, Op] = {}
+_backwards: dict[Op, _autograd.Backward | None] = {}
 _names: dict[Op, list[str]] = {}
 # For each op, the layouts of the arguments whose sizes tracing reads.
 _layouts: dict[Op, Mapping[str, str]] = {}
@@ -38,9 +39,11 @@ def declared(op: str, updated: Collection[str] = ()) -> str:
     return ", ".join(arguments)
 
 
-def define_declared(op: str, fake: Op, layouts: Mapping[str, str]) -> Op:
+def define_declared(op: str, fake: Op, layouts: Mapping[str, str], backward: _autograd.Backward | None = None) -> Op:
     """Registers one of the library's ops that returns a list and changes nothing."""
-    return define(f"{op}({declared(op)}) -> Tensor[]", partial(_native.run, op), fake, layouts=layouts)
+    return define(
+        f"{op}({declared(op)}) -> Tensor[]", partial(_native.run, op), fake, layouts=layouts, backward=backward
+    )
 
 
 def define(
@@ -50,11 +53,12 @@ def define(
     *,
     layouts: Mapping[str, str] | None = None,
     written: Callable[..., list[Tensor]] | None = None,
+    backward: _autograd.Backward | None = None,
 ) -> Op:
     """Registers an op. `kernel`, `fake` and `written` all take its arguments by name.
 
     `fake` gives empty outputs for tracing, and may rely on the dimensions in `layouts`, such as {"x": "[B, S, H, D]"}.
-    `written` picks the arguments that the kernel updates in place.
+    `written` picks the arguments that the kernel updates in place. Without `backward`, a backward pass raises.
     """
     name = _library.define(schema, tags=[torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag])
     op = getattr(torch.ops.ferrokern, name).default
@@ -72,9 +76,10 @@ def define(
         return fake(**arguments)
 
     _layouts[op] = layouts or {}
+    _backwards[op] = backward
     _kernels[op] = kernel if written is None else _counting_versions(kernel, written)
     dispatched = by_position(_kernels[op])
-    autograd_kernel = _autograd.without_derivatives(op, dispatched, written and by_position(written))
+    autograd_kernel = _autograd.kernel_for(op, dispatched, written and by_position(written), backward)
     _library.impl(name, dispatched, "CompositeExplicitAutograd")
     _library.impl(name, autograd_kernel, "Autograd", with_keyset=True)
     torch.library.register_fake(f"ferrokern::{name}", by_position(checked_fake), lib=_library)
@@ -112,7 +117,7 @@ define(
 )
 
 
-def _is_watched() -> bool:
+def is_watched() -> bool:
     """Whether a mode, a transform, a tracer or the profiler expects to see each op. A default device does not."""
     modes = torch.overrides._get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
     return bool(
@@ -130,11 +135,13 @@ def call(op: Op, /, **arguments: Any) -> Any:
     values = (*arguments.values(), *arguments.get("weights", ()))
     if torch.compiler.is_compiling():
         _check_layouts(op, arguments)  # torch.compile would wrap the fake op's error in one of its own.
-    elif _PLAIN.issuperset(map(type, values)) and not _is_watched():
+    elif _PLAIN.issuperset(map(type, values)) and not is_watched():
         try:
             with torch._C.DisableTorchFunction():
                 if not (values[0].is_meta or _autograd.tracked(values)):
                     return _kernels[op](**arguments)
+                if (backward := _backwards[op]) and not values[0].is_meta:
+                    return _autograd.with_backward(partial(_kernels[op], **arguments), backward, arguments)
         except (AttributeError, TypeError):
             pass  # Nothing has run yet. The dispatcher converts the argument, or names it.
     try:

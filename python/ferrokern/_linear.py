@@ -1,5 +1,6 @@
 """Gated linear attention."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, TypedDict, overload
 
 import torch
@@ -26,9 +27,28 @@ def _fake(
     return [v.new_empty(v.shape), state] if return_state else [v.new_empty(v.shape)]
 
 
-_LAYOUTS = {"q": "[B, S, Hk, K]", "v": "[B, S, H, V]", "cu_seqlens": "[N + 1]"}
+def _differentiable(arguments: dict[str, Any]) -> list[str]:
+    """The inputs that get gradients, in the order in which the backward op returns those."""
+    return [name for name in ("q", "k", "v", "gate", "beta", "initial_state") if arguments[name] is not None]
 
-_plain = define_declared("linear_attention", _fake, _LAYOUTS)
+
+def _fake_gradients(**arguments: Any) -> list[Tensor]:
+    return [arguments[name].new_empty(arguments[name].shape) for name in _differentiable(arguments)]
+
+
+def _find_gradients(arguments: dict[str, Any], grads: Sequence[Tensor | None]) -> dict[str, Tensor]:
+    v = arguments["v"]
+    grad_out = v.new_zeros(v.shape[3]).expand_as(v) if grads[0] is None else grads[0]
+    known = arguments | {"grad_out": grad_out, "grad_state": grads[1] if len(grads) > 1 else None}
+    gradients = call(_backward, **{name: known[name] for name in _BACKWARD_PARAMETERS})
+    return dict(zip(_differentiable(arguments), gradients, strict=True))
+
+
+_LAYOUTS = {"q": "[B, S, Hk, K]", "v": "[B, S, H, V]", "cu_seqlens": "[N + 1]"}
+_BACKWARD_PARAMETERS = [name for name, _ in _native.parameters("linear_attention_backward")]
+
+_backward = define_declared("linear_attention_backward", _fake_gradients, {})
+_plain = define_declared("linear_attention", _fake, _LAYOUTS, _find_gradients)
 _pooled = define(
     f"linear_attention_pool({declared('linear_attention', ['initial_state'])}) -> Tensor",
     lambda **arguments: _native.run("linear_attention", **arguments)[0],
@@ -119,6 +139,8 @@ def linear_attention(
     `state_indices`, [N], makes `initial_state` a pool, whose named slots are updated in place. Where `has_state`, [N],
     is false, a sequence starts from zero. For speculative decoding `state_indices` is [N, T]: a sequence starts from
     entry `accepted` - 1, and the state after its token t goes to entry t.
+
+    Without a pool, gradients reach q, k, v, gate, beta and `initial_state`, from out and from the returned state.
     """
     has_pool = state_indices is not None and initial_state is not None
     result = call(

@@ -2,7 +2,8 @@
 
 use ferrokern::bindings::Declared;
 use ferrokern::{
-    AppendKvInt8, Attention, Device, GatedDeltaMixer, Int8Attention, LinearAttention, MlaExpand, QuantizeInt8, Tier,
+    AppendKvInt8, Attention, Device, GatedDeltaMixer, Int8Attention, LinearAttention, LinearAttentionBackward,
+    MlaExpand, QuantizeInt8, Tier,
 };
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
@@ -39,6 +40,7 @@ macro_rules! ops {
 
 ops! {
     "linear_attention": LinearAttention,
+    "linear_attention_backward": LinearAttentionBackward,
     "gated_delta_mixer": GatedDeltaMixer,
     "int8_attention": Int8Attention,
     "attention": Attention,

@@ -1,9 +1,11 @@
 //! PyTorch's tensors, devices, streams and allocator, reached through their Python attributes.
 
 use std::cell::RefCell;
+use std::ffi::c_void;
 use std::str::FromStr;
 
-use ferrokern::{DType, Device, Error, Op, View, ViewMut};
+use ferrokern::bindings::{Framework, launch_in};
+use ferrokern::{DType, Device, Error, Op, OutputSpec, Plan, View, ViewMut};
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -136,18 +138,16 @@ impl Described {
     /// The tensor must stay alive for `'t`. After that, PyTorch reuses its memory only in stream order.
     pub unsafe fn view<'t>(&self) -> PyResult<View<'t>> {
         // SAFETY: the caller keeps the memory alive.
-        unsafe { View::from_raw(&self.device, self.address, self.dtype, &self.shape, &self.strides) }.map_err(raise)
+        let view = unsafe { View::from_raw(&self.device, self.address, self.dtype, &self.shape, &self.strides) };
+        view.map(View::vouched_for).map_err(raise)
     }
 
     /// # Safety
     /// As for [`view`](Self::view). The library refuses a view that overlaps another in its call.
     pub unsafe fn view_mut<'t>(&self) -> PyResult<ViewMut<'t>> {
         // SAFETY: the caller keeps the memory alive.
-        unsafe { ViewMut::from_raw(&self.device, self.address, self.dtype, &self.shape, &self.strides) }.map_err(raise)
-    }
-
-    pub fn dtype(&self) -> DType {
-        self.dtype
+        let view = unsafe { ViewMut::from_raw(&self.device, self.address, self.dtype, &self.shape, &self.strides) };
+        view.map(ViewMut::vouched_for).map_err(raise)
     }
 
     /// `[B, H, S, D]` as `[B, S, H, D]`. Any other rank is left for the library to refuse.
@@ -157,6 +157,12 @@ impl Described {
             self.strides.swap(1, 2);
         }
         self
+    }
+
+    /// The first `rows` of each sequence of a cache, `[B, Sk, ...]`, if it has so many.
+    pub fn first_rows(mut self, rows: usize) -> Option<Self> {
+        *self.shape.get_mut(1).filter(|room| **room >= rows)? = rows;
+        Some(self)
     }
 
     /// A cache of `[B, Sk, ...]` as `[B·Sk, 1, ...]`, if its sequences lie end to end.
@@ -223,18 +229,6 @@ impl<'py> Torch<'py> {
         unsafe { Described::of(name, tensor)?.view_mut() }
     }
 
-    /// A new tensor, which is contiguous.
-    fn empty(&self, dtype: DType, shape: &[usize]) -> PyResult<(Tensor<'py>, Described)> {
-        let py = self.model.py();
-        let theirs = types(py)?.iter().find(|(ours, _)| *ours == dtype).map(|(_, theirs)| theirs);
-        let options = [(intern!(py, "dtype"), theirs)].into_py_dict(py)?;
-        // PyTorch reads sizes much faster as arguments than as a list.
-        let tensor = self.model.call_method(intern!(py, "new_empty"), PyTuple::new(py, shape)?, Some(&options))?;
-        let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
-        let strides: Dimensions = (1..=shape.len()).map(|axis| shape[axis..].iter().product()).collect();
-        Ok((tensor, Described { device: self.device.clone(), address, dtype, shape: shape.into(), strides }))
-    }
-
     fn stream(&self) -> PyResult<usize> {
         if !self.device.is_gpu() {
             return Ok(0);
@@ -248,36 +242,53 @@ impl<'py> Torch<'py> {
 
     /// Starts `op` on the current stream, with outputs and a workspace from PyTorch's allocator.
     pub fn run(&self, op: &impl Op) -> Outputs<'py> {
-        Ok(self.run_described(op)?.into_iter().map(|(tensor, _)| tensor).collect())
+        let call = Call { torch: self, allocated: RefCell::default() };
+        // SAFETY: the stream is PyTorch's current one, in whose order it reuses memory that was freed.
+        let outputs = unsafe { launch_in(op, &self.device, &call) }?;
+        let mut allocated = call.allocated.into_inner();
+        allocated.truncate(outputs);
+        Ok(allocated)
+    }
+}
+
+/// What PyTorch does for one op.
+struct Call<'t, 'py> {
+    torch: &'t Torch<'py>,
+    allocated: RefCell<Vec<Tensor<'py>>>,
+}
+
+impl Framework for Call<'_, '_> {
+    type Error = PyErr;
+
+    fn error(error: Error) -> PyErr {
+        raise(error)
     }
 
-    /// As [`run`](Self::run), with each output ready for another op to read.
-    pub fn run_described(&self, op: &impl Op) -> PyResult<Vec<(Tensor<'py>, Described)>> {
-        let specs = op.outputs().map_err(raise)?;
-        let outputs: Vec<_> = specs.iter().map(|spec| self.empty(spec.dtype, &spec.shape)).collect::<PyResult<_>>()?;
-        // SAFETY: here and for the workspace, the views are last used by the launch, which the tensors outlive.
-        let views: Vec<_> = outputs.iter().map(|(_, output)| unsafe { output.view_mut() }).collect::<PyResult<_>>()?;
-        let plan = op.plan(&self.device, &views).map_err(raise)?;
-        if plans::is_only_explained(&plan) {
-            return Ok(outputs);
+    fn allocate(&self, dtype: DType, shape: &[usize]) -> PyResult<ViewMut<'_>> {
+        let Torch { device, model, .. } = self.torch;
+        let py = model.py();
+        let theirs = types(py)?.iter().find(|(ours, _)| *ours == dtype).map(|(_, theirs)| theirs);
+        let options = [(intern!(py, "dtype"), theirs)].into_py_dict(py)?;
+        // PyTorch reads sizes much faster as arguments than as a list.
+        let tensor = model.call_method(intern!(py, "new_empty"), PyTuple::new(py, shape)?, Some(&options))?;
+        let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        self.allocated.borrow_mut().push(tensor);
+        let strides: Dimensions = (1..=shape.len()).map(|axis| shape[axis..].iter().product()).collect();
+        // SAFETY: `self` keeps the tensor alive.
+        unsafe { ViewMut::from_raw(device, address, dtype, shape, &strides) }.map(ViewMut::vouched_for).map_err(raise)
+    }
+
+    fn approves(&self, plan: &Plan, outputs: &[OutputSpec]) -> PyResult<bool> {
+        if plans::is_only_explained(plan) {
+            return Ok(false);
         }
-        plans::warn_if_slow(self.model.py(), &plan, &specs)?;
-        let (_workspace, workspace_view) = match plan.workspace_bytes() {
-            // SAFETY: it has no elements.
-            0 => (None, unsafe { ViewMut::from_raw(&self.device, 0, DType::U8, &[0], &[1]) }.map_err(raise)?),
-            bytes => {
-                let (tensor, workspace) = self.empty(DType::U8, &[bytes])?;
-                // SAFETY: see above.
-                (Some(tensor), unsafe { workspace.view_mut() }?)
-            }
-        };
-        let stream = std::ptr::without_provenance_mut(self.stream()?);
-        let device = &self.device;
-        // SAFETY: the stream is PyTorch's current one, in whose order it reuses memory that was freed.
-        let launch = || unsafe { op.launch(device, &views, &workspace_view, stream) };
+        plans::warn_if_slow(self.torch.model.py(), plan, outputs).map(|()| true)
+    }
+
+    fn launch(&self, launch: impl FnOnce(*mut c_void) -> ferrokern::Result<()>) -> PyResult<()> {
+        let stream = std::ptr::without_provenance_mut(self.torch.stream()?);
         // SAFETY: ops, devices and views hold no Python object.
-        unsafe { without_gil(self.model.py(), launch) }.map_err(raise)?;
-        Ok(outputs)
+        unsafe { without_gil(self.torch.model.py(), || launch(stream)) }.map_err(raise)
     }
 }
 

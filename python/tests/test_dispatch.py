@@ -292,7 +292,7 @@ def dual_call(function, x):
     ],
 )
 def test_every_kind_of_derivative_raises(device, case, differentiate):
-    with pytest.raises(NotImplementedError, match="are for inference"):
+    with pytest.raises(NotImplementedError, match="ferrokern's ops have no"):
         differentiate(*of_one_float(case))
 
 
@@ -306,11 +306,15 @@ def test_every_kind_of_derivative_raises(device, case, differentiate):
         pytest.param(lambda f, x: torch.compile(f, fullgraph=True, backend="aot_eager"), id="compile"),
     ],
 )
-def test_a_backward_pass_through_any_graph_raises(case, trace):
+def test_a_backward_pass_through_any_graph_is_right_or_raises(case, trace):
     torch.compiler.reset()
     function, x = of_one_float(case)
-    out = trace(function, x)(x.clone().requires_grad_())
+    leaf = x.clone().requires_grad_()
+    out = trace(function, x)(leaf)
     assert torch.equal(out, function(x))
+    if case in (linear, channel_gates):
+        assert torch.equal(*[torch.autograd.grad(y, leaf)[0] for y in (out, function(leaf))])
+        return
     with pytest.raises(NotImplementedError, match="no backward pass"):
         out.backward()
 

@@ -6,6 +6,7 @@ from runpy import run_path
 
 import pytest
 import torch
+from models import patched_copy
 from plain import Recorder, assert_close
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -29,3 +30,12 @@ def test_a_diffusers_transformer_runs_on_our_attention(device, no_grad):
     # Each of the two blocks attends to the video, and then to the text.
     assert [op for op, _ in recorder.calls] == [torch.ops.ferrokern.attention.default] * 4
     assert_close(got, wanted, 3e-2 if device == "cuda" else 2e-5)
+
+
+def test_a_patched_model_learns_as_the_plain_one_does(device):
+    pytest.importorskip("transformers", minversion="5.27")
+    example = run_path(str(EXAMPLES / "fine_tune.py"))
+    model = example["small_qwen"]()
+    got, wanted = (torch.tensor(example["train"](each, steps=30)) for each in (patched_copy(model), model))
+    assert wanted[-5:].mean() < 0.9 * wanted[0]
+    assert (got - wanted).abs().max() < 1e-2

@@ -86,8 +86,7 @@ def test_each_call_takes_the_op_that_suits_it():
         return [op.name().removeprefix("ferrokern::") for op, _ in recorder.calls]
 
     codes, floats = Int8Cache(model.config), transformers.DynamicCache()
-    assert ops(tokens, codes) == ["append_kv_int8", "attention"]
-    assert ops(tokens[:, :1], codes) == ops(tokens, codes) == ["cache_step"]
+    assert ops(tokens, codes) == ops(tokens[:, :1], codes) == ops(tokens, codes) == ["cache_step"]
     assert ops(tokens, floats) == ops(tokens, floats) == ["attention"]
     assert ops(tokens[:, :1], floats) == []
 

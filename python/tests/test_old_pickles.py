@@ -35,7 +35,7 @@ def as_patched_then(model):
 
 
 @pytest.mark.parametrize("make", [deepseek_v3, qwen3_next, esmfold_triangle])
-def test_a_patched_model_runs_falls_back_and_is_unpatched(monkeypatch, make):
+def test_a_patched_model_runs_with_and_without_gradients_and_is_unpatched(monkeypatch, make):
     monkeypatch.setattr("ferrokern._fallback._warned", set())
     is_layer = make is esmfold_triangle
     model = make() if is_layer else causal_lm(make)
@@ -46,8 +46,15 @@ def test_a_patched_model_runs_falls_back_and_is_unpatched(monkeypatch, make):
     with torch.no_grad(), Recorder() as recorder:
         assert_close(old(x)[0], model(x)[0], 1e-4)
     assert recorder.calls and all("'exact'" in str(arguments) for _, arguments in recorder.calls)
-    with pytest.warns(UserWarning, match="gradients are needed"):
-        assert torch.equal(old(x)[0], model(x)[0])
+    if make is qwen3_next:  # It trains on our rule.
+        assert ops_in(lambda: old(x))
+        ours, wanted = (
+            torch.autograd.grad(m(x)[0].square().sum(), m.get_input_embeddings().weight) for m in (old, model)
+        )
+        assert_close(ours[0], wanted[0], 1e-4)
+    else:
+        with pytest.warns(UserWarning, match="gradients are needed"):
+            assert torch.equal(old(x)[0], model(x)[0])
     assert fk.unpatch(old)
     with torch.no_grad():
         assert not ops_in(lambda: old(x))

@@ -6,6 +6,7 @@
 pub mod attention;
 pub mod elements;
 pub mod linear;
+mod linear_backward;
 pub mod mixer;
 pub mod mla;
 pub mod quantize;

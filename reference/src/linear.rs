@@ -13,7 +13,7 @@ pub struct LinearAttention {
     pub scale: f64,
 }
 
-/// One head's inputs for some tokens in a row.
+/// One head's inputs for some tokens in a row, or their gradients.
 #[derive(Debug)]
 pub struct Tokens {
     /// `[tokens, K]`.
@@ -31,11 +31,10 @@ pub struct Tokens {
 impl LinearAttention {
     /// Takes `state`, `[K, V]`, through the tokens, and returns their output, `[tokens, V]`.
     pub fn run(&self, Tokens { q, k, v, gate, beta }: &Tokens, state: &mut Array2<f64>) -> Array2<f64> {
-        let normalized = |x: ArrayView1<f64>| &x / if self.normalize { (x.dot(&x) + 1e-6).sqrt() } else { 1.0 };
         let mut out = Array2::zeros(v.raw_dim());
         for (token, mut out) in out.outer_iter_mut().enumerate() {
-            let q = normalized(q.row(token));
-            let k = normalized(k.row(token));
+            let q = self.normalized(q.row(token));
+            let k = self.normalized(k.row(token));
             let v = v.row(token);
             for (mut line, &gate) in state.outer_iter_mut().zip(gate.row(token).iter().cycle()) {
                 if gate == 0.0 { line.fill(0.0) } else { line *= gate }
@@ -46,10 +45,19 @@ impl LinearAttention {
         }
         out
     }
+
+    /// What q or k is divided by.
+    pub(crate) fn length(&self, x: ArrayView1<f64>) -> f64 {
+        if self.normalize { (x.dot(&x) + 1e-6).sqrt() } else { 1.0 }
+    }
+
+    pub(crate) fn normalized(&self, x: ArrayView1<f64>) -> Array1<f64> {
+        &x / self.length(x)
+    }
 }
 
 /// `xᵀ state`.
-fn recall(state: &Array2<f64>, x: &Array1<f64>) -> Array1<f64> {
+pub(crate) fn recall(state: &Array2<f64>, x: &Array1<f64>) -> Array1<f64> {
     let mut sum = Array1::zeros(state.ncols());
     state.outer_iter().zip(x).for_each(|(line, &weight)| sum.scaled_add(weight, &line));
     sum

@@ -4,11 +4,11 @@ use ferrokern_kernels::Kernel;
 use ferrokern_kernels::attention::*;
 
 use super::call::Call;
+use super::plan;
 use super::splits::Division;
 use super::tiling::Lengths;
 use crate::planner::Planner;
-use crate::view::optional_param;
-use crate::{DType, Result, View};
+use crate::{Result, View};
 
 pub fn plan_codes(call: &Call, op: Params, lengths: Lengths, out: &View, planner: &mut Planner) -> Result<()> {
     let kernel = ATTENTION_AMPERE.get(|kernel| {
@@ -32,8 +32,7 @@ pub fn launch<S>(
 ) -> Result<()> {
     let division = Division::of_prefill(call, &op.tiling, planner.resident_blocks(&kernel.info), out);
     division.plan(op, planner, |op, jobs, planner| {
-        let flushed = planner.scratch_if(call.keys.tokens > FLUSH_KEYS as usize, DType::F32, &[jobs, flush_floats])?;
-        let flushed = optional_param(flushed.as_ref());
+        let flushed = plan::flush_workspace(call, jobs, flush_floats, planner)?;
         planner.launch(kernel, &[jobs], (), AmpereParams { op, flushed, has_aligned_fours: out.has_aligned_fours() })
     })
 }

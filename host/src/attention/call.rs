@@ -8,6 +8,7 @@ use crate::sequences::Sequences;
 use crate::{DType, Error, OutputSpec, Precision, Result, View};
 
 /// The arguments of both ops, under the same names.
+#[derive(Clone)]
 pub struct Arguments<'v> {
     pub q: &'v View<'v>,
     pub k: &'v View<'v>,
@@ -31,6 +32,7 @@ pub struct Arguments<'v> {
     pub tensors: Vec<Argument<'v>>,
 }
 
+#[derive(Clone)]
 pub struct Call<'v> {
     pub op: Arguments<'v>,
     pub queries: Sequences<'v>,

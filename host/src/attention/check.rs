@@ -71,7 +71,7 @@ impl Definition for Attention<'_> {
 }
 
 impl<'v> Arguments<'v> {
-    fn check(self) -> Result<Call<'v>> {
+    pub fn check(self) -> Result<Call<'v>> {
         let [q, k, v] = [named("q", self.q), named("k", self.k), named("v", self.v)];
         let [_, _, heads, key_dim] = q.sizes("[B, Sq, H, D]")?;
         q.within("H", heads, usize::MAX)?.within("D", key_dim, MAX_HEAD_DIM)?;
@@ -79,13 +79,15 @@ impl<'v> Arguments<'v> {
         self.check_options()?;
         check_factor("softmax_scale", self.softmax_scale.unwrap_or(1.0))?;
 
-        let outer = if self.block_table.is_some() { "pages, page_size" } else { "B, Sk" };
-        let [rows, tokens, kv_heads, _] = k.sizes(&format!("[{outer}, Hk, D]"))?;
-        let [.., value_dim] = v.sizes::<4>(&format!("[{outer}, Hk, Dv]"))?;
+        let (k_layout, v_layout) = match self.block_table {
+            Some(_) => ("[pages, page_size, Hk, D]", "[pages, page_size, Hk, Dv]"),
+            None => ("[B, Sk, Hk, D]", "[B, Sk, Hk, Dv]"),
+        };
+        let [rows, tokens, kv_heads, _] = k.sizes(k_layout)?;
+        let [.., value_dim] = v.sizes::<4>(v_layout)?;
         let rows = if self.block_table.is_some() { rows } else { self.q.shape[0] };
-        k.shaped(&format!("[{outer}, Hk, D]"), &[rows, tokens, kv_heads, key_dim])?;
-        v.within("Dv", value_dim, MAX_HEAD_DIM)?
-            .shaped(&format!("[{outer}, Hk, Dv]"), &[rows, tokens, kv_heads, value_dim])?;
+        k.shaped(k_layout, &[rows, tokens, kv_heads, key_dim])?;
+        v.within("Dv", value_dim, MAX_HEAD_DIM)?.shaped(v_layout, &[rows, tokens, kv_heads, value_dim])?;
         let group = k.group(kv_heads, heads)?;
 
         let scales = self.scales.into_iter().flatten();

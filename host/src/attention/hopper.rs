@@ -4,6 +4,7 @@ use ferrokern_kernels::attention::*;
 use ferrokern_kernels::{Kernel, Maps, TensorMap};
 
 use super::call::Call;
+use super::plan;
 use super::splits::Division;
 use super::tiling::Lengths;
 use crate::check::named;
@@ -71,12 +72,10 @@ impl<M: Maps + Send, S> Launch<M, S> {
             let blocks = resident.min(jobs);
             let counter = planner.scratch_if(jobs > blocks, DType::U32, &[1])?;
             counter.iter().try_for_each(|counter| planner.fill(counter, blocks as u32))?;
-            let flushes = call.keys.tokens > FLUSH_KEYS as usize;
-            let flushed = planner.scratch_if(flushes, DType::F32, &[blocks, self.flush_floats])?;
             let params = HopperParams {
                 op,
                 counter: optional_param(counter.as_ref()),
-                flushed: optional_param(flushed.as_ref()),
+                flushed: plan::flush_workspace(call, blocks, self.flush_floats, planner)?,
                 panel_rows: self.panel_rows,
             };
             planner.launch(self.kernel, &[blocks], self.maps, params)

@@ -1,6 +1,7 @@
 //! Attention with int8 scores: on codes, or on floats that the kernels quantize themselves.
 
 mod ampere;
+mod cache_step;
 mod call;
 mod check;
 mod cpu;
@@ -11,6 +12,7 @@ mod plan;
 mod splits;
 mod tiling;
 
+pub use self::cache_step::CacheStep;
 use self::call::Call;
 use crate::op::{Dispatch, run_owned};
 use crate::planner::Planner;

@@ -4,13 +4,14 @@ use std::f64::consts::LOG2_E;
 use std::num::NonZero;
 
 use ferrokern_kernels::attention::*;
+use ferrokern_kernels::{Kernel, Tensor};
 
 use super::call::Call;
 use super::tiling::ALL_LENGTHS;
 use super::{ampere, decode, floats, hopper};
 use crate::planner::Planner;
 use crate::view::optional_param;
-use crate::{Precision, Result, Tier, View};
+use crate::{DType, Precision, Result, Tier, View};
 
 /// An exact call runs on the decode kernels if it has up to this many queries a sequence, on average.
 const FEW_QUERIES: usize = 16;
@@ -21,7 +22,7 @@ pub fn plan(call: &Call, outputs: &[&View], planner: &mut Planner) -> Result<()>
     let op = params(call, outputs);
     let out = outputs[0];
     if call.op.scales.is_none() {
-        return floats::plan(call, op, out, planner);
+        return floats::plan(call, op, None, out, planner);
     }
 
     let queries = call.queries;
@@ -40,8 +41,7 @@ pub fn plan(call: &Call, outputs: &[&View], planner: &mut Planner) -> Result<()>
     let on_hopper = planner.try_tier(Tier::Hopper, call.op.precision, || hopper::fit_codes(call, out));
     if planner.try_tier(Tier::Ampere, call.op.precision, || Ok(())).is_none() {
         let kernel = ATTENTION_GENERAL.get(|kernel| call.key_dim.max(call.value_dim) <= kernel.head_dim);
-        let tiling = call.tiling(GENERAL_QUERIES as usize, 1, ALL_LENGTHS)?;
-        return planner.launch(kernel, &[tiling.tiles as usize, call.heads], (), Params { tiling, ..op });
+        return general(call, kernel, GENERAL_QUERIES, op, planner);
     }
     // The host cannot read the lengths of packed sequences, so each of two launches skips the other's.
     let mut lengths = ALL_LENGTHS;
@@ -57,8 +57,26 @@ pub fn plan(call: &Call, outputs: &[&View], planner: &mut Planner) -> Result<()>
     }
 }
 
+/// Adds a general kernel, whose blocks take so many `queries` of one head.
+pub fn general<S>(
+    call: &Call,
+    kernel: &'static Kernel<(), Params, S>,
+    queries: u32,
+    op: Params,
+    planner: &mut Planner,
+) -> Result<()> {
+    let tiling = call.tiling(queries as usize, 1, ALL_LENGTHS)?;
+    planner.launch(kernel, &[tiling.tiles as usize, call.heads], (), Params { tiling, ..op })
+}
+
+/// Room for so many `blocks` to flush their accumulators of so many `floats`, if the keys are long enough for that.
+pub fn flush_workspace(call: &Call, blocks: usize, floats: usize, planner: &mut Planner) -> Result<Tensor<2>> {
+    let flushed = planner.scratch_if(call.keys.tokens > FLUSH_KEYS as usize, DType::F32, &[blocks, floats])?;
+    Ok(optional_param(flushed.as_ref()))
+}
+
 /// The call as the kernels take it, but for what each launch adds.
-fn params(call: &Call, outputs: &[&View]) -> Params {
+pub fn params(call: &Call, outputs: &[&View]) -> Params {
     let op = &call.op;
     let [q_scale, k_scale, v_scale] = [0, 1, 2].map(|index| optional_param(op.scales.map(|scales| scales[index])));
     Params {

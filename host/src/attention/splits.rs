@@ -96,7 +96,7 @@ impl Division {
         // Enough lanes go down a tile's splits for one batch of loads to cover them.
         let lanes = room.div_ceil(tiles * COMBINE_BATCH).next_power_of_two();
         let params = CombineParams { op, levels: lanes.ilog2().min(MAX_COMBINE_LEVELS) };
-        let tasks = count_tiles(&[divided, head_groups, rows, params.runs() as usize])? as usize;
+        let tasks = count_tiles(&[divided, params.tasks_per_tile() as usize])? as usize;
         planner.launch_persistent(&ATTENTION_COMBINE, [tasks, COMBINE_WARPS as usize], (), params)
     }
 }

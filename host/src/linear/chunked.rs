@@ -1,7 +1,7 @@
 //! Plans the chunked kernels: the summaries of a sequence split, their scan, and the outputs.
 
-use ferrokern_kernels::Tensor;
 use ferrokern_kernels::linear::*;
+use ferrokern_kernels::{Kernel, Tensor};
 
 use super::call::Call;
 use super::sequence_split::{Load, Pass, Split};
@@ -12,6 +12,11 @@ use crate::{DType, Result, Tier};
 /// A kernel that can make a call's summaries, or its outputs.
 pub trait ChunkedKernel {
     fn pass(&self, call: &Call, planner: &Planner) -> Pass;
+
+    /// For a backward pass, the time of a chunk in the summaries that it adds to a split.
+    fn summary_time(&self) -> Option<f64> {
+        None
+    }
 
     /// Adds a launch with a block for every combination of `blocks`.
     fn launch(&self, planner: &mut Planner, blocks: &[usize], params: ChunkedParams) -> Result<()>;
@@ -34,13 +39,15 @@ pub fn plan<'k, K: ChunkedKernel>(
     // If the decode kernel takes the short sequences, only the others get blocks.
     let shortest = op.lengths[0];
     let decodes = if shortest > 0 { call.sequences.count } else { 0 };
+    let added_summary_time = outputs[0].summary_time();
+    let summary_pass = summary.pass(call, planner);
     let load = Load {
         sequences: call.sequences,
         heads,
         multiprocessors: planner.multiprocessors(),
         // Without matrices a summary is so quick that the first segments would only hold it up.
-        can_overlap: planner.has(Tier::Hopper) && op.has_transition_matrices(),
-        summary: summary.pass(call, planner),
+        can_overlap: planner.has(Tier::Hopper) && op.has_transition_matrices() && added_summary_time.is_none(),
+        summary: Pass { chunk_time: summary_pass.chunk_time + added_summary_time.unwrap_or(0.0), ..summary_pass },
         scan_time: scan_waves as f64 * if op.has_transition_matrices() { 4.2 } else { 0.6 },
         bytes_per_boundary: 4 * ((1 + usize::from(has_pool)) * key_dim * value_dim + transition[0] * transition[1]),
         bytes_per_token: 2 * (2 * key_dim / call.group + value_dim),
@@ -85,8 +92,21 @@ pub fn plan<'k, K: ChunkedKernel>(
         output.launch(planner, &[firsts, heads, parts], ChunkedParams { op, split })?;
     }
     summary.launch(planner, &[boundaries, heads, load.summary.parts + load.summary.transition_parts], params)?;
-    if tokens.div_ceil(segment_len) > 2 {
-        planner.launch(scan, &[firsts, heads, scan_parts], (), params)?;
-    }
+    plan_scan(call, scan, params, planner)?;
     output.launch(planner, &[segments, heads, parts], params).map(|()| output)
+}
+
+/// Adds a scan over the boundaries, if a sequence can have more than one.
+pub fn plan_scan<S>(
+    call: &Call,
+    kernel: &'static Kernel<(), ChunkedParams, S>,
+    params: ChunkedParams,
+    planner: &mut Planner,
+) -> Result<()> {
+    let segment_len = params.split.segment_len;
+    if params.op.sequences.tokens.div_ceil(segment_len) <= 2 {
+        return Ok(());
+    }
+    let firsts = SequenceSplit::boundaries(&params.op, segment_len).min(call.sequences.count);
+    planner.launch(kernel, &[firsts, call.heads, call.value_dim.div_ceil(SCAN_COLUMNS as usize)], (), params)
 }

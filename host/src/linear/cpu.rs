@@ -12,27 +12,35 @@ use crate::{Result, View};
 /// The tokens that a job holds at one time. A job is one head of one sequence.
 pub const TOKEN_BLOCK: usize = 256;
 
+impl Call<'_> {
+    pub fn reference(&self) -> LinearAttention {
+        LinearAttention { delta: self.op.rule == Rule::Delta, normalize: self.op.normalize_qk, scale: self.op.scale }
+    }
+
+    /// What reads one head's inputs.
+    pub fn token_reader(&self) -> impl Fn(&Span, usize) -> Result<Tokens> + Sync {
+        let super::LinearAttention { q, k, v, gate, beta, gate_space, .. } = self.op;
+        let group = self.heads / k.shape[2];
+        let gates = if self.has_channel_gates() { gate.clone() } else { gate.with_axis(3) };
+        move |span, head| {
+            let gate: Array2<f64> = of_head(&gates, span, head).values()?;
+            let ones = || Ok(Array1::ones(span.tokens.len()));
+            Ok(Tokens {
+                q: of_head(q, span, head / group).values()?,
+                k: of_head(k, span, head / group).values()?,
+                v: of_head(v, span, head).values()?,
+                beta: beta.as_ref().map_or_else(ones, |beta| of_head(beta, span, head).values())?,
+                gate: if *gate_space == GateSpace::Log { gate.exp() } else { gate },
+            })
+        }
+    }
+}
+
 /// # Safety
 /// The outputs and the pool must be checked and in host memory.
 pub unsafe fn compute(call: &Call, outputs: &[&View]) -> Result<()> {
-    let super::LinearAttention { q, k, v, gate, beta, gate_space, .. } = call.op;
     let &Call { heads, key_dim, value_dim, .. } = call;
-    let group = heads / k.shape[2];
-    let gates = if call.has_channel_gates() { gate.clone() } else { gate.with_axis(3) };
-    let read = |span: &Span, head: usize| -> Result<Tokens> {
-        let gate: Array2<f64> = of_head(&gates, span, head).values()?;
-        let ones = || Ok(Array1::ones(span.tokens.len()));
-        Ok(Tokens {
-            q: of_head(q, span, head / group).values()?,
-            k: of_head(k, span, head / group).values()?,
-            v: of_head(v, span, head).values()?,
-            beta: beta.as_ref().map_or_else(ones, |beta| of_head(beta, span, head).values())?,
-            gate: if *gate_space == GateSpace::Log { gate.exp() } else { gate },
-        })
-    };
-    let reference =
-        LinearAttention { delta: call.op.rule == Rule::Delta, normalize: call.op.normalize_qk, scale: call.op.scale };
-
+    let (reference, read) = (call.reference(), call.token_reader());
     let out = outputs[0];
     let [initial, last] = call.states.ends(outputs.get(1).copied());
     // SAFETY: the caller vouches for it. What no sequence overwrites is padding.

@@ -12,7 +12,10 @@ use crate::plan::Unfit;
 use crate::planner::Planner;
 use crate::{Result, View};
 
-struct Hopper<'a> {
+/// The axes of every map.
+pub const AXES: &[usize] = &[3, 1, 2, 0];
+
+pub struct Hopper<'a> {
     kernel: &'static Kernel<ChunkedMaps, HopperParams, HopperSettings>,
     maps: &'a ChunkedMaps,
     norm: Option<GatedNorm>,
@@ -25,7 +28,7 @@ pub fn fit(call: &Call, out: &View) -> Result<ChunkedMaps, Unfit> {
         return Err("each channel has its own gate".into());
     }
     LINEAR_HOPPER.find(|kernel| takes(call, kernel)).ok_or_else(|| format!("K = {} is too large", call.key_dim))?;
-    let map = |name, view: &View| named(name, view).map(&[3, 1, 2, 0], CHUNK);
+    let map = |name, view: &View| named(name, view).map(AXES, CHUNK);
     let [q, k] = [&op.q, &op.k].map(|view| view.narrow(2, 0..call.heads / call.group));
     Ok(ChunkedMaps { q: map("q", &q)?, k: map("k", &k)?, v: map("v", &op.v)?, out: map("out", out)? })
 }
@@ -33,6 +36,23 @@ pub fn fit(call: &Call, out: &View) -> Result<ChunkedMaps, Unfit> {
 fn takes(call: &Call, kernel: &HopperSettings) -> bool {
     (kernel.dtype, kernel.delta) == (call.op.q.dtype, call.op.rule == Rule::Delta)
         && call.key_dim.max(64).next_power_of_two() == kernel.key_dim
+}
+
+/// The kernels that take the call, and leave what it `writes`.
+fn writing<'a>(
+    writes: Writes,
+    call: &Call,
+    maps: &'a ChunkedMaps,
+    norm: Option<GatedNorm>,
+) -> impl Iterator<Item = Hopper<'a>> {
+    let fitting =
+        LINEAR_HOPPER.0.iter().filter(move |kernel| kernel.settings.writes == writes && takes(call, &kernel.settings));
+    fitting.map(move |kernel| Hopper { kernel, maps, norm })
+}
+
+/// There is none for the largest state, beside which no registers are left for a transition.
+pub fn summary<'a>(call: &Call, maps: &'a ChunkedMaps) -> Option<Hopper<'a>> {
+    writing(Writes::Summaries, call, maps, None).next()
 }
 
 /// Returns whether the outputs have gone through the `norm`.
@@ -44,16 +64,11 @@ pub fn plan(
     norm: Option<GatedNorm>,
     planner: &mut Planner,
 ) -> Result<bool> {
-    let writing = |writes: Writes| {
-        let kernels = LINEAR_HOPPER.0.iter();
-        let fitting = kernels.filter(move |kernel| kernel.settings.writes == writes && takes(call, &kernel.settings));
-        fitting.map(move |kernel| Hopper { kernel, maps, norm })
-    };
+    let writing = |writes| writing(writes, call, maps, norm);
     let normed =
         writing(Writes::NormedOutputs).filter(|it| norm.is_some() && call.value_dim <= it.kernel.settings.columns);
     let outputs = Vec::from_iter(normed.chain(writing(Writes::Outputs)));
-    // Beside the largest state there are no registers for a transition.
-    let chosen = match writing(Writes::Summaries).next() {
+    let chosen = match summary(call, maps) {
         Some(summary) => chunked::plan(call, op, &summary, &outputs, planner),
         None => chunked::plan(call, op, &ampere::Ampere::new(call, out, false), &outputs, planner),
     }?;
@@ -64,7 +79,7 @@ impl ChunkedKernel for Hopper<'_> {
     fn pass(&self, call: &Call, planner: &Planner) -> Pass {
         let HopperSettings { delta, key_dim, columns, writes, .. } = self.kernel.settings;
         let [additive_time, delta_time] = match (writes, key_dim, columns) {
-            (Writes::Summaries, ..) => [0.75, 2.8],
+            (Writes::Summaries | Writes::Checkpoints, ..) => [0.75, 2.8],
             (Writes::NormedOutputs, ..) => [f64::NAN, 3.8],
             (Writes::Outputs, 256, _) => [1.8, 3.0],
             (Writes::Outputs, 128, 64) => [2.1, 1.85],

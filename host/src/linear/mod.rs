@@ -1,6 +1,7 @@
 //! Gated linear attention.
 
 mod ampere;
+mod backward;
 mod call;
 mod check;
 mod chunked;
@@ -11,6 +12,7 @@ mod plan;
 mod sequence_split;
 mod states;
 
+pub use self::backward::{LinearAttentionBackward, LinearAttentionGradients};
 use self::call::Call;
 pub use self::mixer::GatedDeltaMixer;
 use crate::op::{Dispatch, run_owned};

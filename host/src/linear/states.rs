@@ -104,8 +104,12 @@ impl<'v> States<'v> {
     where
         'v: 'o,
     {
-        let axes = if self.layout == StateLayout::Kv { [0, 1, 2, 3] } else { [0, 1, 3, 2] };
-        self.stored(returned).map(|states| Some(states?.permuted(&axes)))
+        self.stored(returned).map(|states| self.keys_first(states))
+    }
+
+    /// Any `states` in this layout, or their gradients, as `[N, H, K, V]`.
+    pub fn keys_first<'o>(&self, states: Option<&View<'o>>) -> Option<View<'o>> {
+        Some(states?.permuted(if self.layout == StateLayout::Kv { &[0, 1, 2, 3] } else { &[0, 1, 3, 2] }))
     }
 
     /// Reads and checks the bounds of the `sequences`, and their slots.

@@ -1,7 +1,7 @@
-//! Checked calls of [`QuantizeInt8`], [`AppendKvInt8`](super::AppendKvInt8) and [`QuantizeStep`](super::QuantizeStep).
+//! Checked calls of [`QuantizeInt8`] and [`AppendKvInt8`](super::AppendKvInt8).
 
 use super::{Per, QuantizeInt8};
-use crate::check::{Argument, given};
+use crate::check::Argument;
 use crate::op::Checked;
 use crate::{DType, OutputSpec, Result, View};
 
@@ -41,7 +41,8 @@ impl Checked for Quantize<'_> {
 pub struct Append<'v> {
     /// For the keys and for the values: the new tokens, the cache and the scale.
     pub sides: [[Argument<'v>; 3]; 2],
-    pub slots: Argument<'v>,
+    /// Without them, the new tokens end in each sequence's last row.
+    pub slots: Option<Argument<'v>>,
     /// The tensors that are not part of the cache.
     pub read: Vec<Argument<'v>>,
 }
@@ -55,7 +56,14 @@ impl Append<'_> {
     }
 
     pub fn read_slots(&self) -> Result<Vec<Option<usize>>> {
-        self.slots.slots(self.sides[0][1].view.shape[..2].iter().product())
+        let [new, cache, _] = self.sides[0].map(|argument| &argument.view.shape);
+        let last_rows = |sequence: usize| {
+            (0..new[1]).map(move |token| Some(sequence * cache[1] + (cache[1] + token).checked_sub(new[1])?))
+        };
+        match self.slots {
+            Some(slots) => slots.slots(cache[0] * cache[1]),
+            None => Ok((0..new[0]).flat_map(last_rows).collect()),
+        }
     }
 
     fn scales(&self, stored: bool) -> impl Iterator<Item = Argument<'_>> {
@@ -78,36 +86,5 @@ impl Checked for Append<'_> {
 
     fn check_indices(&self) -> Result<()> {
         self.read_slots().map(drop)
-    }
-}
-
-pub struct Step<'v> {
-    pub q: &'v View<'v>,
-    pub append: Append<'v>,
-    pub k_offset: Option<&'v View<'v>>,
-}
-
-impl<'v> Step<'v> {
-    pub fn queries(&self, outputs: &[&'v View]) -> Conversion<'v> {
-        Conversion { x: self.q, codes: outputs[0], scale: outputs[1], computes_scale: true }
-    }
-}
-
-impl Checked for Step<'_> {
-    fn inputs(&self) -> Vec<Argument<'_>> {
-        [self.append.inputs(), given([("q", Some(self.q)), ("k_offset", self.k_offset)])].concat()
-    }
-
-    fn updated(&self) -> Vec<Argument<'_>> {
-        self.append.updated()
-    }
-
-    fn outputs(&self) -> Vec<OutputSpec> {
-        let shape = &self.q.shape;
-        vec![OutputSpec::new("codes", DType::I8, shape), OutputSpec::new("scale", DType::F32, &shape[..3])]
-    }
-
-    fn check_indices(&self) -> Result<()> {
-        self.append.check_indices()
     }
 }

@@ -1,10 +1,10 @@
-//! Checks the arguments of [`QuantizeInt8`], [`AppendKvInt8`] and [`QuantizeStep`].
+//! Checks the arguments of [`QuantizeInt8`] and [`AppendKvInt8`].
 
-use super::call::{Append, Quantize, Step};
-use super::{AppendKvInt8, QuantizeInt8, QuantizeStep};
-use crate::Result;
+use super::call::{Append, Quantize};
+use super::{AppendKvInt8, QuantizeInt8};
 use crate::check::{Argument, CODES, FLOATS, INDICES, named};
 use crate::op::Definition;
+use crate::{Result, View, ViewMut};
 
 fn floats(x: Argument) -> Result<[usize; 4]> {
     let sizes @ [_, _, heads, channels] = x.of_type(FLOATS)?.sizes("[B, S, H, D]")?;
@@ -31,37 +31,35 @@ impl Definition for AppendKvInt8<'_> {
         Self: 's;
 
     fn check(&self) -> Result<Append<'_>> {
+        let caches = [&self.k_cache, &self.v_cache, &self.k_scale, &self.v_scale];
+        Append::checked([&self.k, &self.v], caches, Some(&self.slots), self.read_tensors())
+    }
+}
+
+impl<'v> Append<'v> {
+    /// `caches` are those of k and of v, and then their scales.
+    pub fn checked(
+        [k, v]: [&'v View; 2],
+        caches: [&'v ViewMut; 4],
+        slots: Option<&'v View>,
+        read: Vec<Argument<'v>>,
+    ) -> Result<Self> {
+        let [k_cache, v_cache, k_scale, v_scale] = caches.map(|cache| &cache.view);
         let sides = [
-            [named("k", &self.k), named("k_cache", &self.k_cache.view), named("k_scale", &self.k_scale.view)],
-            [named("v", &self.v), named("v_cache", &self.v_cache.view), named("v_scale", &self.v_scale.view)],
+            [named("k", k), named("k_cache", k_cache), named("k_scale", k_scale)],
+            [named("v", v), named("v_cache", v_cache), named("v_scale", v_scale)],
         ];
         const CACHE: &str = "[pages, page_size, Hk, D]";
         let [batch, tokens, heads, _] = floats(sides[0][0])?;
         let [pages, page_size, ..] = sides[0][1].sizes::<4>(CACHE)?;
+        let pages = if slots.is_some() { pages } else { batch };
         for [new, cache, scale] in sides {
             let [.., channels] = floats(new)?;
             new.shaped("[B, S, Hk, D]", &[batch, tokens, heads, channels])?;
             cache.of_type(CODES)?.shaped(CACHE, &[pages, page_size, heads, channels])?;
             scale.scales_of(&cache.view.shape)?;
         }
-        let slots = named("slots", &self.slots).of_type(INDICES)?.shaped("[B, S]", &[batch, tokens])?;
-        Ok(Append { sides, slots, read: self.read_tensors() })
-    }
-}
-
-impl Definition for QuantizeStep<'_> {
-    type Checked<'s>
-        = Step<'s>
-    where
-        Self: 's;
-
-    fn check(&self) -> Result<Step<'_>> {
-        floats(named("q", &self.q))?;
-        let append = self.append.check()?;
-        if let Some(k_offset) = &self.k_offset {
-            let [batch, _, heads, channels] = floats(append.sides[0][0])?;
-            named("k_offset", k_offset).of_type(FLOATS)?.shaped("[B, Hk, D]", &[batch, heads, channels])?;
-        }
-        Ok(Step { q: &self.q, append, k_offset: self.k_offset.as_ref() })
+        let slots = slots.map(|slots| named("slots", slots).of_type(INDICES)?.shaped("[B, S]", &[batch, tokens]));
+        Ok(Self { sides, slots: slots.transpose()?, read })
     }
 }

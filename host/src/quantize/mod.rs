@@ -2,10 +2,11 @@
 
 mod call;
 mod check;
-mod cpu;
-mod plan;
+pub(crate) mod cpu;
+pub(crate) mod plan;
 
-use self::call::{Append, Quantize, Step};
+use self::call::Quantize;
+pub(crate) use self::call::{Append, Conversion};
 use crate::op::{Dispatch, run_owned};
 use crate::planner::Planner;
 use crate::{Device, Op, Result, Tensor, View, ViewMut};
@@ -125,27 +126,6 @@ impl Op for AppendKvInt8<'_> {
     }
 }
 
-/// All that a decode step quantizes, in one launch. It serves the Python package, and is no part of the interface.
-///
-/// The outputs are those of [`QuantizeInt8`] for q, per token.
-#[derive(Debug)]
-pub struct QuantizeStep<'a> {
-    /// `[B, Sq, H, D]`.
-    pub q: View<'a>,
-    /// The new keys and values, and their place in the cache.
-    pub append: AppendKvInt8<'a>,
-    /// `[B, Hk, D]`: what is subtracted from each sequence's keys, in f32, before they are quantized.
-    pub k_offset: Option<View<'a>>,
-}
-
-impl Op for QuantizeStep<'_> {
-    type Output = QuantizeInt8Output;
-
-    fn run(&self, device: &Device) -> Result<Self::Output> {
-        run_owned(self, device).map(|(codes, scale)| QuantizeInt8Output { codes, scale })
-    }
-}
-
 impl Dispatch for Quantize<'_> {
     fn plan(&self, outputs: &[&View], planner: &mut Planner) -> Result<()> {
         plan::quantize(self.conversion(outputs), planner)
@@ -159,25 +139,11 @@ impl Dispatch for Quantize<'_> {
 
 impl Dispatch for Append<'_> {
     fn plan(&self, _: &[&View], planner: &mut Planner) -> Result<()> {
-        plan::append(self.conversions(), self.slots.view, planner)
+        plan::append(self, planner)
     }
 
     unsafe fn compute(&self, _: &[&View]) -> Result<()> {
         // SAFETY: the caller's promise is the same.
         unsafe { cpu::append(self.conversions(), None, &self.read_slots()?) }
-    }
-}
-
-impl Dispatch for Step<'_> {
-    fn plan(&self, outputs: &[&View], planner: &mut Planner) -> Result<()> {
-        plan::step(self, outputs, planner)
-    }
-
-    unsafe fn compute(&self, outputs: &[&View]) -> Result<()> {
-        // SAFETY: the caller's promise is the same.
-        unsafe {
-            cpu::append(self.append.conversions(), self.k_offset, &self.append.read_slots()?)?;
-            cpu::quantize(self.queries(outputs))
-        }
     }
 }

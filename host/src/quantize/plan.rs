@@ -3,7 +3,7 @@
 use ferrokern_kernels::Kernel;
 use ferrokern_kernels::attention::*;
 
-use super::call::{Conversion, Step};
+use super::call::{Append, Conversion};
 use crate::planner::{Planner, count_tiles};
 use crate::view::optional_param;
 use crate::{Result, View};
@@ -47,23 +47,34 @@ pub fn quantize(conversion: Conversion, planner: &mut Planner) -> Result<()> {
     planner.launch_several(kernel, sizes, groups_per_block(kernel, &params), params)
 }
 
-pub fn append(conversions: [Conversion; 2], slots: &View, planner: &mut Planner) -> Result<()> {
-    let params = params(conversions, Some(slots));
-    planner.launch_several(&APPEND, &conversions[0].x.shape[..3], groups_per_block(&APPEND, &params), params)
+fn append_params(call: &Append) -> QuantizeParams {
+    params(call.conversions(), call.slots.map(|slots| slots.view))
 }
 
-pub fn step(call: &Step, outputs: &[&View], planner: &mut Planner) -> Result<()> {
-    let conversions = call.append.conversions();
-    let mut append = params(conversions, Some(call.append.slots.view));
-    let k_offset = call.k_offset.map(|offset| offset.with_axis(1));
-    append.first.is_aligned &= k_offset.iter().all(|offset| offset.has_rows_aligned_to(16));
-    let queries = params([call.queries(outputs); 2], None);
+pub fn append(call: &Append, planner: &mut Planner) -> Result<()> {
+    let params = append_params(call);
+    planner.launch_several(&APPEND, &params.sizes.map(|size| size as usize), groups_per_block(&APPEND, &params), params)
+}
 
-    let blocks = |x: &View, params: &QuantizeParams| {
-        count_tiles(&x.shape[..3]).map(|rows| rows.div_ceil(QUANTIZE_STEP.info.threads >> params.lane_bits))
+/// Describes appending `k − k_offset` and v, and quantizing the `queries` if there are any.
+pub fn step_params(call: &Append, k_offset: Option<&View>, queries: Option<Conversion>) -> Result<QuantizeStepParams> {
+    let blocks = |params: &QuantizeParams| {
+        let rows = count_tiles(&params.sizes.map(|size| size as usize))?;
+        Ok(rows.div_ceil(QUANTIZE_STEP.info.threads >> params.lane_bits))
     };
-    let kv_blocks = blocks(conversions[0].x, &append)?;
-    let all_blocks = 2 * kv_blocks as usize + blocks(call.q, &queries)? as usize;
-    let params = QuantizeStepParams { append, queries, k_offset: optional_param(k_offset.as_ref()), kv_blocks };
-    planner.launch(&QUANTIZE_STEP, &[all_blocks], (), params)
+    let mut append = append_params(call);
+    let k_offset = k_offset.map(|offset| offset.with_axis(1));
+    append.first.is_aligned &= k_offset.iter().all(|offset| offset.has_rows_aligned_to(16));
+    let queries = queries.map(|queries| params([queries; 2], None));
+    Ok(QuantizeStepParams {
+        append,
+        queries: queries.unwrap_or(append),
+        k_offset: optional_param(k_offset.as_ref()),
+        kv_blocks: blocks(&append)?,
+        q_blocks: queries.as_ref().map_or(Ok(0), blocks)?,
+    })
+}
+
+pub fn step(params: QuantizeStepParams, planner: &mut Planner) -> Result<()> {
+    planner.launch(&QUANTIZE_STEP, &[2 * params.kv_blocks as usize + params.q_blocks as usize], (), params)
 }

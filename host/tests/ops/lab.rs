@@ -165,7 +165,7 @@ impl Lab {
         Self { device, setup: *setup, is_reference: false, random: Random::new(setup.seed).into() }
     }
 
-    fn reference(setup: &Setup) -> Self {
+    pub fn reference(setup: &Setup) -> Self {
         Self { is_reference: true, ..Self::new(&Device::cpu(), setup) }
     }
 

@@ -3,6 +3,7 @@
 //! Cases are seeded. `FERROKERN_CASES=n` runs n rounds of them.
 
 mod attention;
+mod cache_step;
 mod data;
 mod lab;
 mod linear;
@@ -53,6 +54,8 @@ fn every_kernel_was_reached(device: &Device) -> Result<(), Failed> {
 fn main() -> std::process::ExitCode {
     let groups = [
         ("attention", attention::TESTS),
+        ("backward", linear::backward::TESTS),
+        ("cache_step", cache_step::TESTS),
         ("linear", linear::TESTS),
         ("mixer", mixer::TESTS),
         ("mla", mla::TESTS),

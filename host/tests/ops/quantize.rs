@@ -1,18 +1,12 @@
-use ferrokern::{AppendKvInt8, DType, Device, Int8Attention, Op, Per, QuantizeInt8, QuantizeStep, Tensor, ViewMut};
+use ferrokern::{AppendKvInt8, DType, Device, Int8Attention, Op, Per, QuantizeInt8, Tensor, ViewMut};
 use proptest::prelude::*;
 
 use crate::data::{Data, Random};
 use crate::lab::{Claim, Lab, Setup, assert_close};
-use crate::placed::{Layout, Placed};
+use crate::placed::Placed;
 use crate::strategies::*;
 
-crate::tests![
-    any_shape,
-    appending,
-    a_step_equals_its_parts,
-    appending_and_decoding_equals_one_prefill,
-    interleaved_caches
-];
+crate::tests![any_shape, appending, appending_and_decoding_equals_one_prefill, interleaved_caches];
 
 fn channels() -> impl Strategy<Value = usize> + Clone {
     prop_oneof![size(40), size(16).prop_map(|chunks| 16 * chunks), size(1100)]
@@ -80,50 +74,6 @@ fn appending(device: &Device) {
             append(lab, [&k, &v, &slots], &mut cache);
             cache.iter().map(Placed::read).collect()
         });
-    });
-}
-
-fn a_step_equals_its_parts(device: &Device) {
-    let sizes = (size(3), length(9), size(3), size(4), channels(), channels()).prop_map_into();
-    for_all(device, 32, (any_setup(), sizes), |device, (setup, sizes): (Setup, [usize; 6])| {
-        let [batch, tokens, heads, group, key_dim, value_dim] = sizes;
-        let mut random = Random::new(setup.seed);
-        let [q, k, v] = [(group * heads, key_dim), (heads, key_dim), (heads, value_dim)]
-            .map(|(heads, last)| random.centred(setup.dtype, &[batch, tokens, heads, last], 3.0));
-        let dtype = random.float_type();
-        let k_offset = random.0.bool().then(|| random.centred(dtype, &[batch, heads, key_dim], 3.0));
-        let slots = random.shuffled(batch * (tokens + 1)).into_iter().take(batch * tokens);
-        let slots = Data::indices(DType::I64, slots.map(|slot| if slot % 4 == 3 { -1 } else { slot as i64 }));
-        let slots = Data { shape: vec![batch, tokens], ..slots };
-        let shape = |last| [batch, tokens + 1, heads, last];
-        let [k_cache, v_cache] = [key_dim, value_dim].map(|last| random.uniform(DType::I8, &shape(last), -9.0, 9.0));
-        let scale = random.uniform(DType::F32, &shape(0)[..3], 1.0, 2.0);
-
-        // Broadcasting would change the keys behind the back of the subtraction below.
-        let layout = if setup.layout == Layout::Broadcast { Layout::Aligned } else { setup.layout };
-        let lab = Lab::new(device, &Setup { layout, ..setup });
-        let [q, k, v, slots] = [&q, &k, &v, &slots].map(|data| lab.place(data));
-        let k_offset = k_offset.map(|data| lab.place(&data));
-        let mut cache = [&k_cache, &v_cache, &scale, &scale].map(|data| lab.place(data));
-
-        let keys = k.read().values;
-        let offsets = k_offset.as_ref().map(|offset| offset.read().values);
-        let row = heads * key_dim;
-        let centred = Data::from_fn(DType::F32, &[batch, tokens, heads, key_dim], |i| {
-            keys[i] - offsets.as_ref().map_or(0.0, |offsets| offsets[i / row / tokens * row + i % row])
-        });
-        let mut quantize = QuantizeInt8::new(q.view());
-        quantize.per = Per::Token;
-        let mut wanted = lab.run(&quantize);
-        let mut wanted_cache = cache.each_ref().map(|part| lab.place(&part.read()));
-        append(&lab, [&centred, &v.read(), &slots.read()], &mut wanted_cache);
-        wanted.extend(wanted_cache.iter().map(Placed::read));
-
-        let [k_cache, v_cache, k_scale, v_scale] = cache.each_mut().map(Placed::view_mut);
-        let append = AppendKvInt8::new(k.view(), v.view(), k_cache, v_cache, k_scale, v_scale, slots.view());
-        let mut got = lab.run(&QuantizeStep { q: q.view(), append, k_offset: k_offset.as_ref().map(Placed::view) });
-        got.extend(cache.iter().map(Placed::read));
-        assert!(got.iter().map(|got| &got.values).eq(wanted.iter().map(|wanted| &wanted.values)));
     });
 }
 

@@ -62,6 +62,14 @@ pub fn tma_prefetch(map: &TensorMap, origin: [u32; 4]) {
     )
 }
 
+/// The same for so many `bytes` from `address` on. Both are multiples of 16.
+pub fn bulk_prefetch(address: u64, bytes: u32) {
+    gpu_or_sim!(ptx!("cp.async.bulk.prefetch.L2.global [{}], {};", in(reg64) address, in(reg32) bytes), {
+        sim::require_hopper("cp.async.bulk.prefetch");
+        _ = [address, address + u64::from(bytes) - 16].map(|end| load_global::<[u32; 4]>(end, true));
+    })
+}
+
 /// Starts copying a panel from shared memory to `origin`.
 pub fn tma_store(map: &TensorMap, origin: [u32; 4], from: u32) {
     gpu_or_sim!(

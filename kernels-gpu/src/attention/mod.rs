@@ -9,6 +9,7 @@
 //! | `general` | everything in f32 |
 //! | `ampere`, `hopper` | the main loops for prefill, on codes and on floats |
 //! | `decode` | the main loop for a few queries |
+//! | `short_step` | quantizing, appending and decode in one launch, for a short cache |
 //! | `floats` | how attention on floats makes its codes |
 //! | `quantize`, `fill` | the ops that make codes |
 
@@ -23,6 +24,7 @@ mod hopper;
 mod job;
 mod quantize;
 mod scores;
+mod short_step;
 mod softmax;
 mod splits;
 mod tile_softmax;
@@ -36,6 +38,7 @@ pub use general::*;
 pub use hopper::*;
 pub use job::Tiling;
 pub use quantize::*;
+pub use short_step::*;
 pub use splits::*;
 
 use core::num::NonZeroU32;

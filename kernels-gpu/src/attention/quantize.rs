@@ -12,7 +12,7 @@ use crate::{AnyTensor, Block, FloatType, Tensor};
 /// Channels that a lane takes at a time.
 pub const QUANTIZE_CHUNK: u32 = CHUNK as u32;
 
-const CHUNK: usize = 16;
+pub(super) const CHUNK: usize = 16;
 const THREADS: u32 = 256;
 
 /// The scale of values whose largest magnitude is `largest`. It rises with it, as a float and as bits.
@@ -46,7 +46,7 @@ pub struct QuantizeParams {
     pub first: Quantized,
     /// The values, with `slots`.
     pub second: Quantized,
-    /// `[B, S]`: each token's row in the caches, if there are any.
+    /// `[B, S]`: each token's row in the caches. Without them, the new tokens end in each sequence's last row.
     pub slots: AnyTensor<2>,
     /// The caches' first two sizes.
     pub cache: [u32; 2],
@@ -75,10 +75,12 @@ pub struct QuantizeStepParams {
     pub append: QuantizeParams,
     /// The queries, as for [`QUANTIZE`].
     pub queries: QuantizeParams,
-    /// `[B, S, Hk, D]`, with a stride of 0 along S: what is subtracted from the keys, if it is given.
+    /// `[B, S, Hk, D]` in f32, with a stride of 0 along S: what is subtracted from the keys, if it is given.
     pub k_offset: Tensor<4>,
-    /// The blocks that the keys take. The values take as many, and the queries the rest.
+    /// The blocks that the keys take. The values take as many.
     pub kv_blocks: u32,
+    /// The blocks that the queries take, after those.
+    pub q_blocks: u32,
 }
 
 kernel! {
@@ -117,18 +119,26 @@ impl QuantizeParams {
 
     /// The place in the caches of a `row` of the new tokens, if it has one.
     fn slot(&self, row: u32) -> ([u32; 3], bool) {
-        let [batch, token, head] = self.index(row);
-        let slot = if row < self.rows() { self.slots.index([batch, token]) } else { -1 };
+        self.slot_of(self.index(row), row < self.rows())
+    }
+
+    /// The same by the row's index, if it `exists`.
+    pub(super) fn slot_of(&self, [batch, token, head]: [u32; 3], exists: bool) -> ([u32; 3], bool) {
+        if !self.slots.is_given() {
+            let row = (self.cache[1] + token).wrapping_sub(self.sizes[1]);
+            return ([batch, row, head], exists && row < self.cache[1]);
+        }
+        let slot = if exists { self.slots.index([batch, token]) } else { -1 };
         let to = [slot as u32 / self.cache[1].max(1), slot as u32 % self.cache[1].max(1), head];
         (to, slot >= 0 && to[0] < self.cache[0])
     }
 
     /// The first channel of this lane's first chunk, and the step to its next.
-    fn channels(&self) -> (u32, u32) {
+    pub(super) fn channels(&self) -> (u32, u32) {
         (thread_idx() % (1 << self.lane_bits) * QUANTIZE_CHUNK, QUANTIZE_CHUNK << self.lane_bits)
     }
 
-    fn largest_in_group(&self, mut largest: f32) -> f32 {
+    pub(super) fn largest_in_group(&self, mut largest: f32) -> f32 {
         for level in 0..5 {
             if level < self.lane_bits {
                 largest = max_or_nan(largest, warp_shuffle_xor(largest, 1 << level));
@@ -140,9 +150,9 @@ impl QuantizeParams {
 
 /// Neighbouring channels, and the largest of their magnitudes.
 #[derive(Clone, Copy)]
-struct Chunk {
+pub(super) struct Chunk {
     values: [f32; CHUNK],
-    largest: f32,
+    pub largest: f32,
 }
 
 impl Chunk {
@@ -150,8 +160,23 @@ impl Chunk {
         Self { values, largest: (0..CHUNK).fold(0.0, |largest, i| max_or_nan(largest, values[i].abs())) }
     }
 
+    /// A chunk of `tensor`, less that of `offset` if this is given and `is_offset`.
+    pub fn centred(
+        tensor: &Quantized,
+        offset: Tensor<4>,
+        is_offset: bool,
+        row: [u32; 3],
+        channel: u32,
+        exists: bool,
+    ) -> Self {
+        let offset = Quantized { x: Tensor { dtype: FloatType::F32, ..offset }, ..*tensor };
+        let offsets = offset.values(row, channel, exists && is_offset && offset.x.is_given());
+        let values = tensor.values(row, channel, exists);
+        Self::new(from_fn(|i| values[i] - offsets[i]))
+    }
+
     /// The codes under `scale`, each in the low byte of a word.
-    fn codes(&self, scale: f32) -> [u32; CHUNK] {
+    pub fn codes(&self, scale: f32) -> [u32; CHUNK] {
         let is_tame = (1e-18..1e18).contains(&scale) && self.largest <= 127.25 * scale;
         if !is_tame {
             return self.values.map(|x| round_to_integer(x / scale).clamp(-127, 127).cast_unsigned());
@@ -161,6 +186,12 @@ impl Chunk {
         let inverse = 1.0 / scale;
         self.values.map(|x| (fma(fma(-scale, x * inverse, x), inverse, x * inverse) + 12_582_912.0).to_bits())
     }
+}
+
+/// A chunk's codes, four to a word.
+pub(super) fn packed(codes: [u32; CHUNK]) -> [u32; 4] {
+    let pair = |first: usize| pick_bytes(codes[first], codes[first + 1], 0x40);
+    from_fn(|i| pick_bytes(pair(4 * i), pair(4 * i + 2), 0x5410))
 }
 
 impl Quantized {
@@ -192,8 +223,7 @@ impl Quantized {
     fn write(&self, row: [u32; 3], channel: u32, codes: [u32; CHUNK]) {
         let address = self.codes.at(channel_at(row, channel));
         if self.is_aligned {
-            let pair = |first: usize| pick_bytes(codes[first], codes[first + 1], 0x40);
-            store_global::<[u32; 4]>(address, from_fn(|i| pick_bytes(pair(4 * i), pair(4 * i + 2), 0x5410)), true);
+            store_global(address, packed(codes), true);
         } else {
             (0..CHUNK)
                 .for_each(|i| store_global(address + i as u64, codes[i] as u8, channel + (i as u32) < self.channels));
@@ -270,12 +300,7 @@ fn quantize_step(_: &(), step: &QuantizeStepParams, _: &Shared<2>) {
     if block_idx() >= step.kv_blocks {
         return p.second.convert(p, from, to, exists);
     }
-    let k_offset = Quantized { x: step.k_offset, ..p.first };
-    let centred = |channel| {
-        let keys = p.first.values(from, channel, exists);
-        let offsets = k_offset.values(from, channel, exists && step.k_offset.is_given());
-        Chunk::new(from_fn(|i| keys[i] - offsets[i]))
-    };
+    let centred = |channel| Chunk::centred(&p.first, step.k_offset, true, from, channel, exists);
     p.first.convert_from(p, centred, to, exists);
 }
 

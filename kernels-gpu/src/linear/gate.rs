@@ -5,7 +5,7 @@ use core::f32::consts::{LN_2, LOG2_E};
 use crate::arch::{exp2, fma, log2};
 
 /// The lowest log2 of a gate: it resets any state, and a chunk's sum of these still has digits to spare.
-const LOWEST_LOG2: f32 = -87.0;
+pub const LOWEST_LOG2: f32 = -87.0;
 /// The highest. It lets a gate that was rounded to just above 1 pass.
 const HIGHEST_LOG2: f32 = 1.0 / 64.0;
 /// Nearer to 1 than this, the instruction's logarithm has too few digits.
@@ -50,6 +50,14 @@ impl Decay {
     pub fn apply(self, state: f32, added: f32) -> f32 {
         let (kept, rest) = if self.change.abs() < 0.5 { (1.0, self.change) } else { (0.0, self.factor) };
         fma(kept, state, fma(rest, state, added))
+    }
+
+    /// The same for a state that comes with what its roundings have lost, as in Kahan's summation.
+    pub fn compensated(self, [state, lost]: [f32; 2], added: f32) -> [f32; 2] {
+        let (kept, rest) = if self.change.abs() < 0.5 { (state, self.change) } else { (0.0, self.factor) };
+        let step = fma(rest, state, fma(self.factor, lost, added));
+        let sum = kept + step;
+        [sum, step - (sum - kept)]
     }
 }
 

@@ -11,9 +11,11 @@
 //! | `channel_gates` | the chunked form with a gate for each key channel |
 //! | `sequence_split`, `scan` | a long sequence as segments that run side by side |
 //! | `schedule` | the long sequences of a batch that also holds decodes |
+//! | `backward` | the backward pass |
 //! | `mixer` | the convolution and the gated norm around the delta rule |
 
 mod ampere;
+mod backward;
 mod channel_gates;
 mod chunk;
 mod decode;
@@ -27,6 +29,7 @@ mod schedule;
 mod sequence_split;
 
 pub use ampere::*;
+pub use backward::*;
 pub use channel_gates::*;
 pub use chunk::{CHUNK, ChunkedParams};
 pub use decode::*;

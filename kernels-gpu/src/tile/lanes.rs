@@ -23,17 +23,18 @@ pub fn strided_sum(value: f32, stride: u32) -> f32 {
 }
 
 /// Eight sums over each aligned group of eight lanes, in seven shuffles: lane i of the group gets that of `values[i]`.
-pub fn scatter_sums(mut values: [f32; 8]) -> f32 {
-    for level in 0..3 {
-        let distance = 4 >> level;
-        let is_upper = lane_id() & distance as u32 != 0;
-        for i in 0..distance {
-            let (lower, upper) = (values[i], values[i + distance]);
-            let (kept, sent) = if is_upper { (upper, lower) } else { (lower, upper) };
-            values[i] = kept + warp_shuffle_xor(sent, distance as u32);
-        }
-    }
-    values[0]
+pub fn scatter_sums(values: [f32; 8]) -> f32 {
+    halve_sums::<2, 1>(halve_sums::<4, 2>(halve_sums::<8, 4>(values, 4), 2), 1)[0]
+}
+
+/// Sums `N` values over pairs of lanes that differ in one `bit`. The lower lane gets the first `HALF`, and the other the rest.
+pub fn halve_sums<const N: usize, const HALF: usize>(values: [f32; N], bit: u32) -> [f32; HALF] {
+    const { assert!(N == 2 * HALF) };
+    core::array::from_fn(|i| {
+        let (lower, upper) = (values[i], values[i + HALF]);
+        let (kept, sent) = if lane_id() & bit != 0 { (upper, lower) } else { (lower, upper) };
+        kept + warp_shuffle_xor(sent, bit)
+    })
 }
 
 /// The sum over this lane and those before it.

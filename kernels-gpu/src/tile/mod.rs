@@ -29,7 +29,7 @@ pub use block_scan::BlockScan;
 pub use corner::{Corner, Fragments, Major, Side};
 pub use epilogue::{EPILOGUE_ROWS, Epilogue, Staging};
 pub use gemm::{GEMM_ROWS, GEMM_STEP_K, GEMM_THREADS, GemmRoles, GemmShared, GemmStage, SPARE_THREADS};
-pub use lanes::{lanes_max, lanes_reduce, lanes_sum, prefix_sum, scatter_sums, strided_sum};
+pub use lanes::{halve_sums, lanes_max, lanes_reduce, lanes_sum, prefix_sum, scatter_sums, strided_sum};
 pub use multistage::{Lines, Multistage, MultistageStages, WarpLines};
 pub use order::{Origin, Sizes, grouped_tile};
 pub use product::{Codes, InFlight, LeftOperand, Matrix, multiply};

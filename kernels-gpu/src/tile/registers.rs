@@ -230,6 +230,10 @@ impl Acc<16> {
 pub struct Frag<T, const N: usize>(pub(super) [u32; N], PhantomData<T>);
 
 impl<T: Half, const N: usize> Frag<T, N> {
+    pub fn zero() -> Self {
+        Self::from_squares(|_| [0; 4])
+    }
+
     /// Builds the tile from its squares of 16 × 16.
     pub fn from_squares(mut square: impl FnMut(u32) -> [u32; 4]) -> Self {
         let mut pairs = [0; N];

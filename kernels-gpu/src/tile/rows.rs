@@ -2,7 +2,7 @@
 
 use core::array::from_fn;
 
-use super::{Acc, Frag, Place, Tile, narrow_chunk};
+use super::{Acc, Frag, Place, Tile, narrow_chunk, widen_chunk};
 use crate::arch::{Half, lane_id, load_global, prefetch_l2, rolled, store_global, sync_warp, thread_idx};
 use crate::{FloatType, Tensor, Tier};
 
@@ -33,6 +33,50 @@ impl Rows {
     /// Whether its rows are whole chunks of a tile. Those come by `cp.async`, and all others through registers.
     pub fn is_in_chunks(&self) -> bool {
         self.is_aligned && self.matrix.dtype != FloatType::F32
+    }
+
+    /// The same matrix, which the caller knows to be so, and of type `T`.
+    pub fn in_chunks_of<T: Half>(self) -> Self {
+        let dtype = if T::IS_F16 { FloatType::F16 } else { FloatType::BF16 };
+        Self { matrix: Tensor { dtype, ..self.matrix }, is_aligned: true, ..self }
+    }
+
+    /// Stores `tile`, times a `unit` in f16, in its corner. All the block's `THREADS` threads call this.
+    pub fn store_tile<T: Half, const THREADS: u32, const ROWS: usize, const COLUMNS: usize>(
+        &self,
+        tile: &Tile<T, ROWS, COLUMNS>,
+        unit: f32,
+    ) {
+        let per_row = COLUMNS as u32 / 8;
+        let step = THREADS / per_row;
+        let passes = ROWS as u32 / step;
+        let (row, column) = (thread_idx() / per_row, thread_idx() % per_row * 8);
+        let corner = tile.corner(row, column);
+        let values =
+            |pass: u32| widen_chunk::<T>(corner.get(pass * step, 0)).map(|x| if T::IS_F16 { x * unit } else { x });
+        let address = |pass: u32, size: u32| {
+            self.matrix.at([row]) + u64::from(column * size) + u64::from(pass * step) * self.matrix.strides[0]
+        };
+        let exists = |pass: u32, offset: u32| self.has(row + pass * step, column + offset);
+
+        if self.is_in_chunks() {
+            for pass in 0..passes {
+                let chunk = if T::IS_F16 { narrow_chunk::<T>(values(pass)) } else { corner.get(pass * step, 0) };
+                store_global(address(pass, 2), chunk, exists(pass, 0));
+            }
+            return;
+        }
+        let size = self.matrix.dtype.size() as u32;
+        for pass in rolled(passes) {
+            let (start, values) = (address(pass, size), values(pass));
+            if self.is_aligned {
+                let four = |first: usize| -> [f32; 4] { from_fn(|i| values[first + i]) };
+                store_global(start, four(0), exists(pass, 0));
+                store_global(start + 16, four(4), exists(pass, 4));
+            } else {
+                self.matrix.store::<8>(|i| (start + u64::from(i as u32 * size), values[i], exists(pass, i as u32)));
+            }
+        }
     }
 
     /// Loads its corner into `tile`, with zeros past its ends. All the block's `THREADS` threads call this. In f32, each

@@ -22,9 +22,10 @@ def patch(model: Module, *, precision: Precision | None = None) -> list[str]:
 
     They are the recurrent layers of the gated delta nets, the KDA models and the Mamba-2 family, the triangle updates
     of ESMFold, and the KV projection of DeepSeek-V3, which gains only on Hopper and is left alone on other GPUs. The
-    parameters and the `state_dict` stay as they are, and other models of the same class are not touched. A call that
-    our ops cannot serve, such as one that needs gradients, runs the model's own code. An f32 model needs
-    precision="fast", or autocast, to run on the tensor cores.
+    parameters and the `state_dict` stay as they are, and other models of the same class are not touched. The
+    recurrent layers train on our backward pass. A call that our ops cannot serve, such as one that needs gradients of
+    another layer, runs the model's own code. An f32 model needs precision="fast", or autocast, to run on the tensor
+    cores.
     """
     _check_model(model)
     if precision is not None:

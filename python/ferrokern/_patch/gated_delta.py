@@ -1,6 +1,7 @@
 """The Gated DeltaNet layers of Qwen3.5 and its kin. They keep their projections, and our mixer does the rest.
 
-Where the mixer cannot stand in for a layer's convolution or norm, our delta rule runs between the layer's own.
+In training, and where the mixer cannot stand in for a layer's convolution or norm, our delta rule runs between the
+layer's own.
 """
 
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 from ferrokern import _versions
 from ferrokern._dispatch import Precision
 from ferrokern._mixer import gated_delta_mixer, log_gate
-from ferrokern._patch import recurrent, submodules
+from ferrokern._patch import gradients, recurrent, submodules
 
 OLDEST_TRANSFORMERS = _versions.HYBRIDS
 LAYERS = (
@@ -44,7 +45,8 @@ def forward(layer: Any, precision: Precision | None, /, *arguments: Any, **keywo
     options: dict[str, Any] = {"cu_seqlens": call.cu_seq_lens_q, "precision": precision}
 
     cache = call.cache
-    if _mixer_serves(layer, norm, qkv) and (cache is None or (call.seq_idx is None and _is_plain(layer, cache))):
+    suits_cache = cache is None or (call.seq_idx is None and _is_plain(layer, cache))
+    if suits_cache and _mixer_serves(layer, norm, qkv) and not gradients.obstacle(layer, [qkv, z, a, b], cache):
         out = _mix(layer, layer._modules[norm], [qkv, z, a, b], state, cache, beta_scale=beta_scale, **options)
     else:
         convolved = recurrent.convolve(layer, call, qkv)

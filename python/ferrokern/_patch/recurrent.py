@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ferrokern import _fallback
 from ferrokern._linear import linear_attention
-from ferrokern._patch import gradients
 
 _MAX_HEAD_DIM = 256
 
@@ -56,7 +55,7 @@ def obstacle(layer: Any, call: Call, weights: Iterable[str], head_dim: int) -> s
     for name, weight in [("conv1d.weight", layer.conv1d.weight), *[(name, getattr(layer, name)) for name in weights]]:
         if reason := _fallback.tensor_obstacle(name, weight, call.hidden_states.device):
             return reason
-    return gradients.obstacle(layer, [call.hidden_states], call.cache)
+    return _fallback.derivative_obstacle([])  # Our rule has a backward pass, but no other derivative.
 
 
 def starting_state(layer: Any, call: Call, *, needs_bounds: bool) -> Tensor | None:
@@ -141,6 +140,8 @@ def recur(layer: Any, inputs: list[Tensor], state: Tensor | None, cache: Any, **
         out: Tensor = linear_attention(q, k, v, gate, beta, **options)
         return out
 
+    if state is not None and torch.is_grad_enabled():  # The backward pass needs it, and the cache overwrites its own.
+        options["initial_state"] = state.clone()
     tokens = q.shape[1]
     steps = min(undoable_tokens(layer, cache), tokens - 1)
     outs = []

@@ -33,7 +33,8 @@ class DynamicInt8Layer(Int8Layer):
         return self.window is not None
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self._allocate(key_states, value_states, rows=0)
+        kept = key_states.shape[2] - self._first_visible(key_states.shape[2])
+        self._allocate(key_states, value_states, rows=kept + _spare_rows(kept))
 
     def _first_visible(self, token: int) -> int:
         return 0 if self.window is None else max(0, token - self.window + 1)
@@ -60,6 +61,9 @@ class DynamicInt8Layer(Int8Layer):
     def _new_rows(self, new: NewTokens) -> Tensor:
         end = self.length - self.first
         return torch.arange(max(0, end - new.keys.shape[2]), end, device=new.keys.device)
+
+    def _filled_by_first(self, tokens: int) -> int:
+        return self.length - self.first
 
     def _indices(self, new: NewTokens, mask: Mask, queries: int) -> Indices | None:
         mask = mask if mask.window or not self.window else replace(mask, window=self.window)

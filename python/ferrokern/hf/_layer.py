@@ -13,9 +13,9 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from ferrokern._attention import append_kv_int8
-from ferrokern._dispatch import call, under_autocast
+from ferrokern._dispatch import under_autocast
 from ferrokern.hf._mask import Mask, refuse
-from ferrokern.hf._padding import Padding
+from ferrokern.hf._padding import Padding, padding_of
 from ferrokern.hf._step import cache_step
 
 
@@ -41,8 +41,9 @@ class Indices:
     """The index tensors of one step, which are the same for all layers of a kind."""
 
     padding: Padding
-    slots: Tensor
-    kv_lens: Tensor
+    filled: int | None = None  # The rows in use, if the host knows them and the new tokens are the last. Otherwise:
+    slots: Tensor | None = None
+    kv_lens: Tensor | None = None
     kv_starts: Tensor | None = None
     block_table: Tensor | None = None
 
@@ -73,6 +74,10 @@ class Int8Layer(CacheLayerMixin):
         """The rows of the new tokens, or of as many of the last ones as the layer keeps."""
 
     @abstractmethod
+    def _filled_by_first(self, tokens: int) -> int | None:
+        """The rows that so many first tokens fill, if those that it keeps lie in order from row 0."""
+
+    @abstractmethod
     def _indices(self, new: NewTokens, mask: Mask, queries: int) -> Indices | None:
         """The step's indices, unless it cannot attend to the buffers as they lie."""
 
@@ -96,36 +101,50 @@ class Int8Layer(CacheLayerMixin):
         softcap: float | None,
         sinks: Tensor | None,
     ) -> Tensor | None:
-        """Stores the new tokens and attends to the codes. If that cannot serve, it does nothing and returns None."""
-        if new.is_first:
+        """Stores the new tokens and attends, in one call. If that cannot serve, it does nothing and returns None."""
+        if new.floats is not None:  # A later layer that shares these keys follows the first.
             return None
-        indices = mask.once(("indices", query.device, self.window), lambda: self._indices(new, mask, query.shape[2]))
+        make_indices = self._first_indices if new.is_first else self._indices
+        key = ("indices", query.device, self.window)
+        indices: Indices | None = mask.once(key, lambda: make_indices(new, mask, query.shape[2]))
         if indices is None:
             return None
-        k_cache, v_cache, k_scale, v_scale = self.buffers
-        out = call(
-            cache_step,
-            q=indices.padding.order_queries(query),
-            k=new.keys,
-            v=new.values,
-            k_cache=k_cache,
-            v_cache=v_cache,
-            k_scale=k_scale,
-            v_scale=v_scale,
-            k_offset=self.offset,
-            slots=indices.slots,
-            kv_lens=indices.kv_lens,
-            kv_starts=indices.kv_starts,
-            block_table=indices.block_table,
-            window=indices.padding.window,
-            softmax_scale=softmax_scale,
-            softcap=softcap,
-            sinks=sinks,
-            precision=under_autocast(None, query),
+        q, k, offset = indices.padding.order_queries(query), new.keys, self.offset
+        if new.is_first:
+            if q.dtype != new.values.dtype:  # Under autocast, RoPE leaves q and k in f32 beside a 16-bit v.
+                q, k = q.to(new.values.dtype), k.to(new.values.dtype)
+            offset = offset if softcap is None and sinks is None else None
+        out = cache_step(
+            q,
+            k,
+            new.values,
+            *self.buffers,
+            offset,
+            indices.filled,
+            indices.slots,
+            indices.kv_lens,
+            indices.kv_starts,
+            indices.block_table,
+            indices.padding.window,
+            softmax_scale,
+            softcap,
+            sinks,
+            under_autocast(None, query),
+            new.is_first,
         )
         self.pending = None
-        restored: Tensor = indices.padding.restore(out)
-        return restored
+        if new.is_first:
+            new.floats = new.keys, new.values, mask.first(new.keys.shape[2])
+        return indices.padding.restore(out)
+
+    def _first_indices(self, new: NewTokens, mask: Mask, queries: int) -> Indices | None:
+        """The mean key of a padded batch needs the mask, so that goes the way of `store_and_read`."""
+        tokens = new.keys.shape[2]
+        filled = self._filled_by_first(tokens)
+        padding = padding_of(mask.first(tokens), queries, new.keys.device)
+        if filled is None or padding is None or padding.kv_starts is not None or padding.key_order is not None:
+            return None
+        return Indices(padding, filled)
 
     def store_and_read(self, new: NewTokens, mask: Mask, may_offset: bool) -> tuple[Tensor, Tensor, Mask]:
         """Stores the new tokens, and returns all keys and values as floats, with the mask that fits them."""
@@ -143,8 +162,10 @@ class Int8Layer(CacheLayerMixin):
 
     def _allocate(self, keys: Tensor, values: Tensor, rows: int) -> None:
         batch, heads, _, channels = keys.shape
-        self.buffers = [keys.new_zeros((batch, rows, heads, x.shape[3]), dtype=torch.int8) for x in (keys, values)]
-        self.buffers += [keys.new_zeros((batch, rows, heads), dtype=torch.float32) for _ in range(2)]
+        # A static layer is read whole under a mask, which would not hide a NaN.
+        make = keys.new_zeros if self.is_compileable else keys.new_empty
+        self.buffers = [make((batch, rows, heads, x.shape[3]), dtype=torch.int8) for x in (keys, values)]
+        self.buffers += [make((batch, rows, heads), dtype=torch.float32) for _ in range(2)]
         self.offset = keys.new_zeros((batch, heads, channels), dtype=torch.float32)
         self.is_initialized = True
 
@@ -176,13 +197,15 @@ class Int8Layer(CacheLayerMixin):
 
     def _indices_in_order(self, new: NewTokens, padding: Padding, end: int | Tensor, first_row: int) -> Indices:
         """For keys that lie in order before row `end`, with the mask's first column in `first_row`."""
+        kv_starts = None if padding.kv_starts is None else padding.kv_starts + first_row
+        if padding.key_order is None and not isinstance(end, Tensor):
+            return Indices(padding, filled=end, kv_starts=kv_starts)
         slots = self._slots(self._new_rows(new))
         if padding.key_order is not None and padding.kv_lens is not None:
             # With pages of one token, a page table can list any keys.
             block_table = self._slots(padding.key_order + first_row).int()
-            return Indices(padding, slots, padding.kv_lens, block_table=block_table)
-        kv_starts = None if padding.kv_starts is None else padding.kv_starts + first_row
-        return Indices(padding, slots, lengths(end, slots), kv_starts)
+            return Indices(padding, slots=slots, kv_lens=padding.kv_lens, block_table=block_table)
+        return Indices(padding, slots=slots, kv_lens=lengths(end, slots), kv_starts=kv_starts)
 
     def _change_batch(self, change: Callable[[Tensor], Tensor]) -> None:
         self._store_pending()

@@ -54,6 +54,9 @@ class StaticInt8Layer(Int8Layer):
         torch._assert_async(self.length <= self.max_cache_len, "the Int8Cache is full: raise its max_cache_len")
         return self._last_tokens(new.keys.shape[2])
 
+    def _filled_by_first(self, tokens: int) -> int | None:
+        return tokens if tokens <= self.buffers[0].shape[1] else None
+
     def _indices(self, new: NewTokens, mask: Mask, queries: int) -> Indices | None:
         padding = padding_of(mask, queries, new.keys.device)
         return None if padding is None else self._indices_in_order(new, padding, self.length, first_row=0)
@@ -111,7 +114,7 @@ class RingInt8Layer(StaticInt8Layer):
         # One query sees the whole ring, so the order of its keys does not matter.
         if mask.real is None:
             slots = self._slots(self._new_rows(new))
-            return Indices(Padding(), slots, lengths(self.length.clamp(max=self.window), slots))
+            return Indices(Padding(), slots=slots, kv_lens=lengths(self.length.clamp(max=self.window), slots))
         last = self.length - 1
         tokens = last - (last - torch.arange(self.window, device=last.device)) % self.window
         return self._indices_in_order(new, real_keys_first(_are_real(tokens, mask, new)), self.window, first_row=0)

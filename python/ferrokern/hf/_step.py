@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ferrokern import _native
-from ferrokern._dispatch import define
+from ferrokern._dispatch import define, is_watched
 
 
 def _fake(q: Tensor, v: Tensor, **_: Any) -> Tensor:
@@ -13,12 +14,22 @@ def _fake(q: Tensor, v: Tensor, **_: Any) -> Tensor:
     return q.new_empty((batch, queries, heads, v.shape[3]))
 
 
-cache_step = define(
+_op = define(
     "cache_step(Tensor q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor(c!) k_scale,"
-    " Tensor(d!) v_scale, Tensor? k_offset, Tensor slots, Tensor kv_lens, Tensor? kv_starts, Tensor? block_table,"
-    " int? window, float? softmax_scale, float? softcap, Tensor? sinks, str? precision) -> Tensor",
+    " Tensor(d!) v_scale, Tensor(e!)? k_offset, SymInt? filled, Tensor? slots, Tensor? kv_lens, Tensor? kv_starts,"
+    " Tensor? block_table, int? window, float? softmax_scale, float? softcap, Tensor? sinks, str? precision,"
+    " bool is_first) -> Tensor",
     _native.cache_step,
     _fake,
     layouts={"q": "[B, H, S, D]", "v": "[B, Hk, S, Dv]"},
-    written=lambda k_cache, v_cache, k_scale, v_scale, **_: [k_cache, v_cache, k_scale, v_scale],
 )
+
+
+def cache_step(*arguments: Any) -> Tensor:
+    """Takes the schema's arguments in order. The caller has checked q's type, and that no derivative is needed.
+
+    An eager model is bound by the host, so this does less than `call`. Autograd never saves the cache's buffers, so
+    their versions need no counting.
+    """
+    out: Tensor = (_op if torch.compiler.is_compiling() or is_watched() else _native.cache_step)(*arguments)
+    return out

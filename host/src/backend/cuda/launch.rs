@@ -44,16 +44,19 @@ impl Gpu {
     pub unsafe fn launch<'t>(
         &self,
         plan: &Plan,
-        mut tensors: impl Iterator<Item = &'t Argument<'t>>,
+        tensors: impl Iterator<Item = &'t Argument<'t>>,
         stream: *mut c_void,
     ) -> Result<()> {
         let _restore = self.enter()?;
-        let mut capture = 0u32;
-        // SAFETY: the driver writes one status. The caller vouches for the stream.
-        check("reading the stream", unsafe { api::cuStreamIsCapturing(stream, &mut capture) })?;
-        // What a graph allocates while it is captured has no memory yet.
-        if capture == 0 {
-            tensors.try_for_each(|tensor| self.check_holds(tensor))?;
+        let mut foreign = tensors.filter(|tensor| tensor.view.is_foreign && !tensor.view.is_empty()).peekable();
+        if foreign.peek().is_some() {
+            let mut capture = 0u32;
+            // SAFETY: the driver writes one status. The caller vouches for the stream.
+            check("reading the stream", unsafe { api::cuStreamIsCapturing(stream, &mut capture) })?;
+            // What a graph allocates while it is captured has no memory yet.
+            if capture == 0 {
+                foreign.try_for_each(|tensor| self.check_holds(tensor))?;
+            }
         }
         // All kernels load first, so that a failure there leaves the outputs untouched.
         let functions: Vec<_> =

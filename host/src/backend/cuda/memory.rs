@@ -38,9 +38,6 @@ impl Drop for Allocation {
 impl Gpu {
     /// Asks the driver whose memory a tensor lies in. A kernel's fault on it would end the whole context.
     pub fn check_holds(&self, &Argument { name, view }: &Argument) -> Result<()> {
-        if view.is_empty() || !view.is_foreign {
-            return Ok(());
-        }
         let asked =
             [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_IS_MANAGED];
         let mut answers = [0u32; 3];

@@ -1,3 +1,4 @@
+pub mod backward;
 mod case;
 mod channel_gates;
 mod numbers;

@@ -44,7 +44,7 @@ pub struct KeyCodesSettings {
 
 kernel! {
     /// A block for each sequence and key head.
-    pub static ATTENTION_KEY_MEAN: Ampere<(), KeyParams> = find_mean;
+    pub static ATTENTION_KEY_MEAN: General<(), KeyParams> = find_mean;
 }
 
 kernel! {

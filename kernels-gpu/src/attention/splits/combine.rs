@@ -36,7 +36,7 @@ impl CombineParams {
     }
 
     /// Each head group, row and run of channels of a tile is a task for one warp.
-    fn tasks_per_tile(&self) -> u32 {
+    pub fn tasks_per_tile(&self) -> u32 {
         self.op.tiling.head_groups * self.op.tiling.rows() * self.runs()
     }
 }

@@ -8,9 +8,11 @@ mod scores;
 mod state;
 mod tiles;
 
-use self::state::WarpState;
+use self::state::{WarpState, own_column};
 use self::tiles::{Loader, Places};
+use super::backward::checkpoints::{Checkpoints, CommonUnit, Note};
 use super::chunk::factors::TokenFactors;
+use super::chunk::recurrence::{MAX_AMPLIFICATION, MAX_BACKWARD_AMPLIFICATION};
 use super::chunk::{Chunk, Work};
 use super::{CHUNK, ChunkedParams};
 use crate::DType::{BF16, F16};
@@ -46,13 +48,32 @@ pub struct AmpereSettings {
 kernel! {
     /// A block for each segment, head and `columns` columns.
     pub static LINEAR_AMPERE: Ampere<(), AmpereParams> = |S: AmpereSettings|
-        chunked::<type_of!(S.dtype), { S.key_dim }, { S.columns }, { S.k_stages }, { 2 * S.columns as u32 }, { 4 * S.k_stages }, { 64 * 64 / S.columns }>;
+        forward::<type_of!(S.dtype), { S.key_dim }, { S.columns }, { S.k_stages }, { 2 * S.columns as u32 }, { 4 * S.k_stages }, { 64 * 64 / S.columns }>;
     LINEAR_AMPERE_BF16_64 { dtype: BF16, key_dim: 64, columns: 64, k_stages: 2 }
     LINEAR_AMPERE_BF16_128 { dtype: BF16, key_dim: 128, columns: 128, k_stages: 2 }
     LINEAR_AMPERE_BF16_256 { dtype: BF16, key_dim: 256, columns: 128, k_stages: 1 }
     LINEAR_AMPERE_F16_64 { dtype: F16, key_dim: 64, columns: 64, k_stages: 2 }
     LINEAR_AMPERE_F16_128 { dtype: F16, key_dim: 128, columns: 128, k_stages: 2 }
     LINEAR_AMPERE_F16_256 { dtype: F16, key_dim: 256, columns: 128, k_stages: 1 }
+}
+
+/// Parameters of [`LINEAR_CHECKPOINTS_AMPERE`].
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct CheckpointParams {
+    /// A launch without outputs, but on the grid of one with them. Under the delta rule, `out` gets W.
+    pub forward: AmpereParams,
+    /// Where the rest goes.
+    pub checkpoints: Checkpoints,
+}
+
+kernel! {
+    /// The first half of the backward pass, with a block for each segment and head.
+    pub static LINEAR_CHECKPOINTS_AMPERE: Ampere<(), CheckpointParams> = |S: AmpereSettings|
+        leave_checkpoints::<type_of!(S.dtype), { S.key_dim }, { S.columns }, { S.k_stages }, { 2 * S.columns as u32 }, { 4 * S.k_stages }, { 64 * 64 / S.columns }>;
+    LINEAR_CHECKPOINTS_AMPERE_BF16_64 { dtype: BF16, key_dim: 64, columns: 64, k_stages: 2 }
+    LINEAR_CHECKPOINTS_AMPERE_BF16_128 { dtype: BF16, key_dim: 128, columns: 128, k_stages: 2 }
+    LINEAR_CHECKPOINTS_AMPERE_F16_128 { dtype: F16, key_dim: 128, columns: 128, k_stages: 2 }
 }
 
 #[repr(C)]
@@ -68,6 +89,8 @@ struct Shared<T, const K: usize, const V: usize, const K_STAGES: usize> {
     places: Places,
     /// The log2 of the decay over the chunks so far, which the first thread keeps.
     log_decay: Array<f32, 1>,
+    /// Those of a checkpoint's state and W.
+    units: [CommonUnit; 2],
 }
 
 // SAFETY: it holds only shared cells.
@@ -85,8 +108,7 @@ impl<T, const K: usize, const V: usize, const K_STAGES: usize> Shared<T, K, V, K
     }
 }
 
-/// A thread has `IN_FLIGHT` loads of f32 under way, and a warpgroup takes `SHARE` columns of K Kᵀ.
-fn chunked<
+fn forward<
     T: Half,
     const K: usize,
     const V: usize,
@@ -99,18 +121,55 @@ fn chunked<
     params: &AmpereParams,
     shared: &Shared<T, K, V, K_STAGES>,
 ) {
+    chunked::<T, K, V, K_STAGES, THREADS, IN_FLIGHT, SHARE>(params, None, shared);
+}
+
+fn leave_checkpoints<
+    T: Half,
+    const K: usize,
+    const V: usize,
+    const K_STAGES: usize,
+    const THREADS: u32,
+    const IN_FLIGHT: usize,
+    const SHARE: usize,
+>(
+    _: &(),
+    params: &CheckpointParams,
+    shared: &Shared<T, K, V, K_STAGES>,
+) {
+    let forward = AmpereParams { has_output: false, ..params.forward };
+    chunked::<T, K, V, K_STAGES, THREADS, IN_FLIGHT, SHARE>(&forward, Some(&params.checkpoints), shared);
+}
+
+/// A thread has `IN_FLIGHT` loads of f32 under way, and a warpgroup takes `SHARE` columns of K Kᵀ.
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
+fn chunked<
+    T: Half,
+    const K: usize,
+    const V: usize,
+    const K_STAGES: usize,
+    const THREADS: u32,
+    const IN_FLIGHT: usize,
+    const SHARE: usize,
+>(
+    params: &AmpereParams,
+    checkpoints: Option<&Checkpoints>,
+    shared: &Shared<T, K, V, K_STAGES>,
+) {
     let p = &params.chunked.op;
-    let Some(work) = Work::start::<V>(&params.chunked, p.delta, params.has_output, THREADS) else { return };
+    let knows_states = params.has_output || checkpoints.is_some();
+    let Some(work) = Work::start::<V>(&params.chunked, p.delta, knows_states, THREADS) else { return };
     shared.places.set(params, work, V as u32, THREADS);
     let mut loader = Loader::<THREADS, K_STAGES, IN_FLIGHT>::new(params, &shared.places);
     loader.load_keys(&shared.chunk(0), 0);
     loader.load_queries(&shared.q, 0);
-    let mut state = WarpState::<K>::load(params, &work);
+    let mut state = WarpState::<K>::load(params, &work, knows_states);
     let is_first_thread = || thread_idx() == 0;
     if is_first_thread() {
         shared.log_decay.set(0, 0.0);
     }
 
+    let max_amplification = if checkpoints.is_some() { MAX_BACKWARD_AMPLIFICATION } else { MAX_AMPLIFICATION };
     let mut first = 0;
     while warp_vote_all(first < shared.places.work.get().segment.job.span.len) {
         let chunk = shared.chunk(first);
@@ -132,7 +191,7 @@ fn chunked<
             }
             sync_threads(THREADS);
         }
-        scores::prepare::<_, _, _, SHARE>(params, &chunk, &shared.scores, &shared.inverse);
+        scores::prepare::<_, _, _, SHARE>(params, &chunk, &shared.scores, &shared.inverse, max_amplification);
         let read = state.read(params, &chunk);
 
         // v, the scores and the inverse are there.
@@ -144,13 +203,36 @@ fn chunked<
         sync_threads(THREADS);
         let is_good = !p.delta || chunk.factors.conditioning.is_good();
         let keeps_queries = WarpState::<K>::DEFERS_QUERIES || !is_good;
-        if is_good {
+        if let Some(checkpoints) = checkpoints {
+            let work = shared.places.work.get();
+            let columns = shared.units[0].narrow_in_block::<T, K>(&state.get(&read), THREADS);
+            checkpoints.state(p, &work, first).store(own_column(), &columns);
+            if p.delta {
+                checkpoints.inverse::<T>(&work, first).store_tile::<T, THREADS, _, _>(&shared.inverse, 1.0);
+            }
+        }
+        let written = if is_good {
             if !keeps_queries {
                 loader.load_queries(&shared.q, next);
             }
-            state.advance(params, shared.places.out.get(), &chunk, [&shared.scores, &shared.inverse], read, first);
+            state.advance(params, shared.places.out.get(), &chunk, [&shared.scores, &shared.inverse], read, first)
         } else {
-            state.step_through(params, &shared.places.work.get(), &chunk, read, first);
+            state.step_through(params, &shared.places.work.get(), &chunk, read, first)
+        };
+        if let Some(checkpoints) = checkpoints {
+            let mut written_unit = 1.0;
+            if p.delta {
+                let written = shared.units[1].narrow_in_block::<T, 64>(&written, THREADS).widen();
+                written_unit = shared.units[1].get::<T>();
+                // The warp has read its own columns of v, so they can stage W.
+                shared.places.out.get().rows(&p.out, params.is_aligned, first).store_transposed(
+                    chunk.v,
+                    own_column(),
+                    &written,
+                );
+            }
+            let note = Note { state_unit: shared.units[0].get::<T>(), written_unit, is_ill_conditioned: !is_good };
+            checkpoints.store_note(&shared.places.work.get(), first, note, is_first_thread());
         }
         if keeps_queries || K_STAGES == 1 {
             sync_threads(THREADS);
@@ -164,5 +246,7 @@ fn chunked<
         first = next;
     }
     copy_async_wait::<0>();
-    state.store(params, &shared.places.work.get(), if is_first_thread() { shared.log_decay.get(0) } else { 0.0 });
+    if checkpoints.is_none() {
+        state.store(params, &shared.places.work.get(), if is_first_thread() { shared.log_decay.get(0) } else { 0.0 });
+    }
 }

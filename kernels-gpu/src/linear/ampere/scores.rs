@@ -16,6 +16,7 @@ pub(super) fn prepare<T: Half, const K: usize, const V: usize, const SHARE: usiz
     chunk: &Chunk<T, K, V>,
     scores: &Tile<T, 64, 64>,
     inverse: &Tile<T, 64, 64>,
+    max_amplification: f32,
 ) {
     let p = &params.chunked.op;
     let warpgroup = Warpgroup::current();
@@ -45,7 +46,7 @@ pub(super) fn prepare<T: Half, const K: usize, const V: usize, const SHARE: usiz
         let mut squares = [[0; 4]; 4];
         let energy =
             invert(lower, warpgroup, Tier::Ampere, |part, square| squares[part] = square.narrow::<T>().square(0));
-        chunk.factors.conditioning.judge_inverse(energy, warpgroup);
+        chunk.factors.conditioning.judge_inverse(energy, max_amplification, warpgroup);
         // The inverse takes the place of `lower`, once no warp reads that.
         warpgroup.sync();
         inverse.write_on(Tier::Ampere, first_row, 0, &Frag::<T, 64>::from_squares(|part| squares[part as usize]));

@@ -2,16 +2,16 @@
 
 use super::AmpereParams;
 use super::products::{add_step, add_triangular, add_whole};
-use crate::FloatType;
-use crate::arch::{Half, exp2, fma, inverse_power_of_two, lane_id, load_global, recip, thread_idx, warp_shuffle_idx};
+use crate::arch::{Half, exp2, inverse_power_of_two, lane_id, thread_idx, warp_shuffle_idx};
+use crate::linear::CHUNK;
 use crate::linear::chunk::part::Part;
+use crate::linear::chunk::recurrence::with_column;
 use crate::linear::chunk::state::{StateColumns, Units, finish_output, prediction_errors, start_output, state_update};
 use crate::linear::chunk::{Chunk, Work};
-use crate::linear::{CHUNK, Params, inverse_norm};
-use crate::tile::{Acc, Columns, Major, Place, Side, Tile, lanes_sum};
+use crate::tile::{Acc, Major, Place, Side, Tile};
 
 /// Where the warp's columns start among the block's.
-fn own_column() -> u32 {
+pub(super) fn own_column() -> u32 {
     thread_idx() / 32 * 16
 }
 
@@ -27,8 +27,14 @@ pub(super) struct Read {
 }
 
 impl<const K: usize> WarpState<K> {
-    pub fn load(params: &AmpereParams, work: &Work) -> Self {
-        Self { state: StateColumns::new(&params.chunked, *work, own_column()).load_first(params.has_output) }
+    /// Unless the launch `knows_states` at the boundaries, only a first segment starts from one.
+    pub fn load(params: &AmpereParams, work: &Work, knows_states: bool) -> Self {
+        Self { state: StateColumns::new(&params.chunked, *work, own_column()).load_first(knows_states) }
+    }
+
+    /// The state after [`read`](Self::read).
+    pub fn get(&self, read: &Read) -> Acc<K> {
+        self.state.map(|x, at| x * read.units[at.half()])
     }
 
     /// `log_decay` is that of the whole segment. Only the first thread needs it.
@@ -70,7 +76,7 @@ impl<const K: usize> WarpState<K> {
         sums
     }
 
-    /// Stores the outputs of the chunk from token `first` on, and takes the state to its end.
+    /// Stores the outputs of the chunk from token `first` on, and takes the state to its end. It returns W.
     pub fn advance<T: Half, const V: usize>(
         &mut self,
         params: &AmpereParams,
@@ -79,7 +85,7 @@ impl<const K: usize> WarpState<K> {
         [scores, inverse]: [&Tile<T, 64, 64>; 2],
         read: Read,
         first: u32,
-    ) {
+    ) -> Acc<64> {
         let factors = chunk.factors;
         let (written, written_units) = if params.chunked.op.delta {
             let values = (chunk.v, own_column());
@@ -102,6 +108,7 @@ impl<const K: usize> WarpState<K> {
         let kept = [0, 1].map(|half| read.units[half] * decay * per_unit[half]);
         let decayed = self.state.map(|x, at| x * kept[at.half()]);
         self.state = add_whole(decayed, &update, chunk.k).map(|x, at| x * units[at.half()]);
+        written.widen().map(|x, at| x * written_units[at.half()])
     }
 
     /// As [`advance`](Self::advance), token by token in f32.
@@ -112,7 +119,7 @@ impl<const K: usize> WarpState<K> {
         chunk: &Chunk<T, K, V>,
         read: Read,
         first: u32,
-    ) {
+    ) -> Acc<64> {
         let p = &params.chunked.op;
         let job = &work.segment.job;
         let output = |token: u32, values: [f32; 2]| {
@@ -123,24 +130,12 @@ impl<const K: usize> WarpState<K> {
             });
         };
         let output = params.has_output.then_some(output);
-        let key = |token: u32| match !T::IS_F16 && p.k.dtype == FloatType::F32 {
-            true => unrounded_key(p, p.k.at(job.key_at(p, first + token, 0)), chunk.factors.k_factor.get(token)),
-            false => chunk.k.read_row(token),
-        };
+        let key = |token: u32| chunk.exact_key(p, job, first, token);
         let tokens = warp_shuffle_idx(job.span.len - first, 0);
-        let state = self.state.map(|x, at| x * read.units[at.half()]);
-        self.state = chunk.step_through(state, own_column(), tokens, !work.is_transition, key, output);
+        let state = self.get(&read);
+        let mut written = Acc::zero();
+        let solved = |token, values| written = with_column(&written, token, values);
+        self.state = chunk.step_through(state, own_column(), tokens, !work.is_transition, key, (output, solved));
+        written
     }
-}
-
-/// The key at `address`, in f32. Rounding changes a key's length, and a reflection about a longer key diverges.
-/// `k_factor` is the inverse norm of the rounded key, which the chunk's factors hold.
-fn unrounded_key<const K: usize>(p: &Params, address: u64, k_factor: f32) -> Columns<K> {
-    let first = Place::of(0, 0).column();
-    let start = address + u64::from(4 * first);
-    let channels = p.key_dim as i32 - first as i32;
-    let key = Columns::from_offsets(|offset| load_global(start + u64::from(4 * offset), (offset as i32) < channels));
-    let squares = (0..K / 4).map(|slot| key[Place::of(0, slot)]).fold(0.0, |sum, x| fma(x, x, sum));
-    let correction = if p.normalize { inverse_norm(lanes_sum::<4>(squares)) * recip(k_factor) } else { 1.0 };
-    key.map(|x| x * correction)
 }

@@ -5,7 +5,7 @@ use super::inputs::{Inputs, are_usual, own_channel};
 use super::{ChannelGatesParams, STEP, Shared, Stage};
 use crate::arch::{F16, fma, lane_id, rolled, sync_warp};
 use crate::linear::chunk::inverse::invert_square;
-use crate::linear::chunk::recurrence::{amplifies_little, damps_errors};
+use crate::linear::chunk::recurrence::{MAX_AMPLIFICATION, amplifies_little, damps_errors};
 use crate::linear::inverse_norm;
 use crate::tile::{Acc, Place};
 
@@ -92,7 +92,8 @@ impl<const K: usize> Stage<K> {
             self.inverse.set(&inverse);
             let [upper, under] = inverse.fold_rows([0.0; 2], |sum, x| fma(x, x, sum));
             // Some channel may never decay, so only the betas count towards the damping.
-            is_well_conditioned = amplifies_little(upper + under) & damps_errors(betas, 0.0, p.key_dim);
+            is_well_conditioned =
+                amplifies_little(upper + under, MAX_AMPLIFICATION) & damps_errors(betas, 0.0, p.key_dim);
         }
         if lane_id() == 0 {
             self.is_well_conditioned.set(0, is_well_conditioned.into());

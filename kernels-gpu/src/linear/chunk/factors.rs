@@ -47,15 +47,30 @@ impl Gates {
             [p.gate, p.beta].map(|x| x.fetch::<2>(|i| (x.at(job.gate_at(tokens[i])), exists[i] && x.is_given())));
         Self { gates, betas, exists }
     }
+
+    /// The log2 of the gates, and the betas. Tokens past the end neither decay the state nor add to it.
+    pub fn values(&self, p: &Params) -> ([f32; 2], [f32; 2]) {
+        let Self { gates, betas, exists } = self;
+        let [gates, betas] = [gates, betas].map(Fetched::all);
+        let logs = [0, 1].map(|i| if exists[i] { clamped_log2(gates[i], p.log_gates) } else { 0.0 });
+        (logs, [0, 1].map(|i| if p.beta.is_given() { betas[i] } else { f32::from(exists[i]) }))
+    }
+
+    /// Whether the lane's first token resets the state.
+    pub fn first_is_reset(&self, p: &Params) -> bool {
+        self.gates.get(0) == p.reset_gate
+    }
 }
 
 impl TokenFactors {
     /// One warp writes all the factors, as if q and k had unit length.
-    pub fn write(&self, p: &Params, delta: bool, Gates { gates, betas, exists }: &Gates) {
-        let [gates, betas] = [gates, betas].map(Fetched::all);
-        // Tokens past the end neither decay the state nor add to it.
-        let logs = [0, 1].map(|i| if exists[i] { clamped_log2(gates[i], p.log_gates) } else { 0.0 });
-        let betas = [0, 1].map(|i| if p.beta.is_given() { betas[i] } else { f32::from(exists[i]) });
+    pub fn write(&self, p: &Params, delta: bool, gates: &Gates) {
+        let (logs, betas) = gates.values(p);
+        self.write_values(p, delta, logs, betas);
+    }
+
+    /// The same from the [values](Gates::values) of each lane's two tokens.
+    pub fn write_values(&self, p: &Params, delta: bool, logs: [f32; 2], betas: [f32; 2]) {
         let sum = prefix_sum(logs[0] + logs[1]);
         let logs = [sum - logs[1], sum];
         let last = f32::from_bits(warp_shuffle_idx(sum.to_bits(), 31));

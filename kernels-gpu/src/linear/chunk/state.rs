@@ -109,13 +109,18 @@ impl<'a> StateColumns<'a> {
         if is_early || work.segment.later == 0 && params.op.final_state.is_given() {
             let last = (params.op.final_state, work.segment.job.slot.unwrap_or(0));
             let (ref states, slot) = if is_early { (params.split.states, work.segment.boundary) } else { last };
-            if states.dtype == FloatType::F32 {
-                let place = self.places(states, slot);
-                return state.for_each(|x, at| store_global(place(at).0, x, place(at).1));
-            }
-            let place = self.places(&states.pinned(), slot);
-            state.for_each(|x, at| store_global(place(at).0, states.narrow_pair([x, 0.0]) as u16, place(at).1));
+            self.store(state, states, slot);
         }
+    }
+
+    /// Stores it in a `slot` of states of any type.
+    pub fn store<const K: usize>(&self, state: &Acc<K>, states: &Tensor<4>, slot: u32) {
+        if states.dtype == FloatType::F32 {
+            let place = self.places(states, slot);
+            return state.for_each(|x, at| store_global(place(at).0, x, place(at).1));
+        }
+        let place = self.places(&states.pinned(), slot);
+        state.for_each(|x, at| store_global(place(at).0, states.narrow_pair([x, 0.0]) as u16, place(at).1));
     }
 
     /// Stores a segment's contribution or its transition. A transition that is no matrix is only the decay.
@@ -141,7 +146,7 @@ impl<'a> StateColumns<'a> {
         }
     }
 
-    fn load<const K: usize>(&self, states: &Tensor<4>, slot: u32) -> Acc<K> {
+    pub fn load<const K: usize>(&self, states: &Tensor<4>, slot: u32) -> Acc<K> {
         if states.dtype == FloatType::F32 {
             let place = self.places(states, slot);
             return Acc::from_fn(|at| load_global(place(at).0, place(at).1));
@@ -151,7 +156,7 @@ impl<'a> StateColumns<'a> {
     }
 
     /// The workspace is in f32, with each column's channels contiguous and padded to whole pairs.
-    fn store_in_workspace<const K: usize>(&self, state: &Acc<K>, states: &Tensor<4>, slot: u32) {
+    pub fn store_in_workspace<const K: usize>(&self, state: &Acc<K>, states: &Tensor<4>, slot: u32) {
         let [slots, heads, _, columns] = states.strides;
         let place = self.places(&Tensor { strides: [slots, heads, 4, columns], ..*states }, slot);
         // Pairs tie registers to each other, which beside the largest state makes `ptxas` spill.

@@ -3,8 +3,9 @@
 //! The block is warp-specialized, and its three roles work on different chunks at once. The [`producer`] warps load
 //! them, the [`scores`] warpgroups prepare the 64 × 64 matrices, and the [`state`] warpgroups do the rest, 64 columns of
 //! the state each. Their outputs leave through an [`epilogue`]. In a sequence split's first launch they make a [`summary`]
-//! instead.
+//! instead, and in a backward pass they leave [`checkpoints`].
 
+mod checkpoints;
 mod epilogue;
 mod producer;
 mod scores;
@@ -13,8 +14,9 @@ mod summary;
 
 use self::epilogue::{NormEpilogue, TmaEpilogue};
 use super::chunk::factors::TokenFactors;
+use super::chunk::recurrence::{MAX_AMPLIFICATION, MAX_BACKWARD_AMPLIFICATION};
 use super::chunk::{Chunk, StashedWork, Work};
-use super::{ChunkedParams, GatedNorm};
+use super::{Checkpoints, ChunkedParams, GatedNorm};
 use crate::DType::{BF16, F16};
 use crate::arch::{self, Half, grow_registers, kernel, shrink_registers, warp_shuffle_idx};
 use crate::dtype::type_of;
@@ -54,9 +56,11 @@ pub enum Writes {
     NormedOutputs,
     /// Each segment's contribution, and its transition too.
     Summaries,
+    /// What the backward pass needs.
+    Checkpoints,
 }
 
-use Writes::*;
+use Writes::{NormedOutputs, Outputs, Summaries};
 
 /// Settings of [`LINEAR_HOPPER`].
 pub struct HopperSettings {
@@ -100,7 +104,7 @@ impl HopperSettings {
 
 kernel! {
     /// A block for each segment, head and `columns` columns.
-    pub static LINEAR_HOPPER: Hopper<ChunkedMaps, HopperParams> = |S: HopperSettings| chunked::<
+    pub static LINEAR_HOPPER: Hopper<ChunkedMaps, HopperParams> = |S: HopperSettings| forward::<
         type_of!(S.dtype),
         { S.key_dim },
         { S.columns },
@@ -132,6 +136,25 @@ kernel! {
     LINEAR_HOPPER_DELTA_F16_128 { dtype: F16, delta: true, key_dim: 128, columns: 128, writes: Outputs }
     LINEAR_HOPPER_DELTA_F16_128X64 { dtype: F16, delta: true, key_dim: 128, columns: 64, writes: Outputs }
     LINEAR_HOPPER_DELTA_F16_128_SUMMARY { dtype: F16, delta: true, key_dim: 128, columns: 128, writes: Summaries }
+}
+
+/// Parameters of [`LINEAR_CHECKPOINTS_HOPPER`].
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct HopperCheckpointParams {
+    /// The call, whose `out` gets W.
+    pub chunked: ChunkedParams,
+    /// Where the rest goes.
+    pub checkpoints: Checkpoints,
+}
+
+kernel! {
+    /// The first half of the backward pass, with a block for each segment and head. Memory bounds the additive rule's in
+    /// the Ampere tier already.
+    pub static LINEAR_CHECKPOINTS_HOPPER: Hopper<ChunkedMaps, HopperCheckpointParams> = |S: HopperSettings|
+        leave_checkpoints::<type_of!(S.dtype), { S.key_dim }, { S.stages() }, { S.inverters() }, { 2 * S.columns as u32 }>;
+    LINEAR_CHECKPOINTS_HOPPER_DELTA_BF16_64 { dtype: BF16, delta: true, key_dim: 64, columns: 64, writes: Writes::Checkpoints }
+    LINEAR_CHECKPOINTS_HOPPER_DELTA_BF16_128 { dtype: BF16, delta: true, key_dim: 128, columns: 128, writes: Writes::Checkpoints }
 }
 
 /// One chunk's buffers.
@@ -188,11 +211,11 @@ unsafe impl<T, const K: usize, const V: usize, const MATRICES: usize, const STAG
 }
 
 /// TMA's origin for an element's index.
-fn origin([row, token, head, channel]: [u32; 4]) -> [u32; 4] {
+pub(super) fn origin([row, token, head, channel]: [u32; 4]) -> [u32; 4] {
     [channel, token, head, row]
 }
 
-fn chunked<
+fn forward<
     T: Half,
     const K: usize,
     const V: usize,
@@ -206,13 +229,65 @@ fn chunked<
     HopperParams { chunked: params, norm }: &HopperParams,
     shared: &Shared<T, K, V, MATRICES, STAGES, INVERTERS>,
 ) {
-    let Shared { ring, lower, staging, work: stash } = shared;
+    let Shared { ring, staging, work: stash, .. } = shared;
+    let p = &params.op;
+    chunked::<_, _, _, _, _, _, OUTPUT>(maps, params, OUTPUT, shared, |work, tokens, warpgroup| {
+        if NORM {
+            let epilogue = NormEpilogue::new(p, norm, stash, staging, warpgroup);
+            state::advance(params, ring.slots(), stash, tokens, warpgroup, epilogue);
+        } else if OUTPUT {
+            let epilogue = TmaEpilogue::new(p, maps, work, staging, warpgroup);
+            state::advance(params, ring.slots(), stash, tokens, warpgroup, epilogue);
+        } else {
+            summary::summarize(params, ring.slots(), stash, tokens, warpgroup);
+        }
+    });
+}
+
+fn leave_checkpoints<T: Half, const D: usize, const STAGES: usize, const INVERTERS: usize, const STATE_THREADS: u32>(
+    maps: &ChunkedMaps,
+    HopperCheckpointParams { chunked: params, checkpoints }: &HopperCheckpointParams,
+    shared: &Shared<T, D, D, 2, STAGES, INVERTERS>,
+) {
+    let Shared { ring, staging, work: stash, .. } = shared;
+    chunked::<_, _, _, _, _, _, false>(maps, params, true, shared, |work, tokens, warpgroup| {
+        let epilogue = TmaEpilogue::new(&params.op, maps, work, staging, warpgroup);
+        checkpoints::leave::<_, _, _, _, STATE_THREADS>(
+            (params, checkpoints),
+            ring.slots(),
+            stash,
+            tokens,
+            warpgroup,
+            epilogue,
+        );
+    });
+}
+
+/// Gives each warpgroup its role. That of the state's is `carry_state`, which gets the work and its tokens. Unless the launch
+/// `knows_states` at the boundaries, it summarizes the segments before them.
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
+fn chunked<
+    T: Half,
+    const K: usize,
+    const V: usize,
+    const MATRICES: usize,
+    const STAGES: usize,
+    const INVERTERS: usize,
+    const OUTPUT: bool,
+>(
+    maps: &ChunkedMaps,
+    params: &ChunkedParams,
+    knows_states: bool,
+    shared: &Shared<T, K, V, MATRICES, STAGES, INVERTERS>,
+    carry_state: impl FnOnce(&Work, u32, Warpgroup),
+) {
+    let Shared { ring, lower, work: stash, .. } = shared;
     let p = &params.op;
     let threads = Shared::<T, K, V, MATRICES, STAGES, INVERTERS>::THREADS;
     let delta = INVERTERS > 0;
     let state_warpgroups = V as u32 / 64;
     let score_warpgroups = INVERTERS.max(1) as u32;
-    let Some(work) = Work::find::<V>(params, false, OUTPUT) else { return };
+    let Some(work) = Work::find::<V>(params, false, knows_states) else { return };
     if work.segment.job.slot.is_none() {
         return work.clear_output::<V>(p, threads);
     }
@@ -231,27 +306,7 @@ fn chunked<
             (256, ..) => grow_registers::<256>(),
             _ => grow_registers::<192>(),
         }
-        if NORM {
-            state::advance(
-                params,
-                ring.slots(),
-                stash,
-                tokens,
-                warpgroup,
-                NormEpilogue::new(p, norm, stash, staging, warpgroup),
-            );
-        } else if OUTPUT {
-            state::advance(
-                params,
-                ring.slots(),
-                stash,
-                tokens,
-                warpgroup,
-                TmaEpilogue::new(p, maps, &work, staging, warpgroup),
-            );
-        } else {
-            summary::summarize(params, ring.slots(), stash, tokens, warpgroup);
-        }
+        carry_state(&work, tokens, warpgroup);
     } else if warpgroup.index < state_warpgroups + score_warpgroups {
         match (K, V, delta) {
             (128, 64, false) => shrink_registers::<64>(),
@@ -260,8 +315,17 @@ fn chunked<
             _ => {}
         }
         let turn = if INVERTERS == 2 { warpgroup.index - state_warpgroups } else { 0 };
+        let max_amplification = if knows_states && !OUTPUT { MAX_BACKWARD_AMPLIFICATION } else { MAX_AMPLIFICATION };
         let lower = lower.get(turn as usize % INVERTERS.max(1));
-        scores::prepare::<_, _, _, _, _, OUTPUT>(p, ring, lower, tokens, warpgroup, (turn, score_warpgroups));
+        scores::prepare::<_, _, _, _, _, OUTPUT>(
+            p,
+            ring,
+            lower,
+            tokens,
+            warpgroup,
+            (turn, score_warpgroups),
+            max_amplification,
+        );
     } else {
         match (K, V, delta) {
             (_, 64, true) | (256, ..) => shrink_registers::<40>(),

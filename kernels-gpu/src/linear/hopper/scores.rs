@@ -24,6 +24,7 @@ pub(super) fn prepare<
     tokens: u32,
     warpgroup: Warpgroup,
     (turn, turns): (u32, u32),
+    max_amplification: f32,
 ) {
     let mut slots = ring.slots();
     for chunk in (turn..tokens.div_ceil(CHUNK)).step_by(turns as usize) {
@@ -67,7 +68,7 @@ pub(super) fn prepare<
             let write =
                 |part: usize, square: &Acc<16>| stage.inverse().write(first_row, 16 * part as u32, &square.narrow());
             let squares = invert(lower, warpgroup, Tier::Hopper, write);
-            stage.factors.conditioning.judge_inverse(squares, warpgroup);
+            stage.factors.conditioning.judge_inverse(squares, max_amplification, warpgroup);
         }
         stage.mark_prepared();
     }

@@ -29,8 +29,14 @@ pub(super) fn advance<'a, T: Half, const K: usize, const V: usize, const MATRICE
             let tokens = tokens - first;
             epilogue.stage(first, |staging| {
                 let output = |token, values| stage_token(staging, warpgroup, token, values);
-                state =
-                    chunk.step_through(state, own_column, tokens, true, |token| chunk.k.read_row(token), Some(output));
+                state = chunk.step_through(
+                    state,
+                    own_column,
+                    tokens,
+                    true,
+                    |token| chunk.k.read_row(token),
+                    (Some(output), |_, _| {}),
+                );
             });
             stage.release();
             epilogue.fetch(first);

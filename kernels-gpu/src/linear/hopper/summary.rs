@@ -31,7 +31,14 @@ pub(super) fn summarize<'a, T: Half, const K: usize, const V: usize, const MATRI
             let chunk = stage.chunk();
             let tokens = tokens - first;
             let step_through = |state, has_values| {
-                chunk.step_through(state, column, tokens, has_values, |token| chunk.k.read_row(token), None::<fn(_, _)>)
+                chunk.step_through(
+                    state,
+                    column,
+                    tokens,
+                    has_values,
+                    |token| chunk.k.read_row(token),
+                    (None::<fn(_, _)>, |_, _| {}),
+                )
             };
             contribution = step_through(contribution, true);
             transition = step_through(transition, false);
