@@ -8,6 +8,12 @@ use crate::planner::Planner;
 use crate::view::optional_param;
 use crate::{Result, Tier, View};
 
+// The Hopper products' cost model counts clocks, since their loads bound every tile but the widest.
+/// The bytes that an H100 brings into a block in one clock.
+const BYTES_INTO_A_BLOCK: f64 = 48.0;
+/// Its clocks for a prologue and an epilogue that nothing hides.
+pub const CLOCKS_AROUND_A_TILE: f64 = 2000.0;
+
 /// `c[batch, side] = scale · a[batch] · b[side][batch]`.
 pub struct Matmul<'v> {
     /// `[batch, rows, K]`. Below Hopper it may be one `[rows, K]` for the whole batch.
@@ -82,16 +88,19 @@ impl Matmul<'_> {
     }
 
     /// The columns of a tile on Hopper.
-    pub fn hopper_tile_width(&self, transposed: Transposed) -> u32 {
+    pub fn hopper_tile_width(&self, transposed: Transposed, planner: &Planner) -> u32 {
+        if transposed == Transposed::Neither {
+            return hopper_tile(self.sizes(), planner).0;
+        }
         // A narrow tile loads more for each product, so it must save a tenth of the columns to be worth it.
         let padded = |width| (self.c.shape[3] as u64).next_multiple_of(width);
-        if transposed != Transposed::Neither && 11 * padded(192) < 10 * padded(256) { 192 } else { 256 }
+        if 11 * padded(192) < 10 * padded(256) { 192 } else { 256 }
     }
 
     /// Every tensor must be fit for a tensor map. f16 needs [`HopperParams::units`].
     pub fn hopper(&self, planner: &mut Planner, transposed: Transposed, units: Option<&View>) -> Result<()> {
         let sizes = self.sizes();
-        let width = self.hopper_tile_width(transposed);
+        let width = self.hopper_tile_width(transposed, planner);
         let kernel = MATMUL_HOPPER.get(|kernel| {
             (kernel.dtype, kernel.transposed, kernel.block_n) == (self.a.dtype, transposed, width as usize)
         });
@@ -103,6 +112,22 @@ impl Matmul<'_> {
         let params = HopperParams { sizes, units: optional_param(units), shares_b: self.b[0].shape.len() == 2 };
         planner.launch_persistent(kernel, [sizes.tiles([GEMM_ROWS, width]), 1], maps, params)
     }
+}
+
+/// The clocks of a Hopper tile's `steps` along K, each of which loads so many `lines` of the operands.
+pub fn main_loop_clocks(steps: u32, lines: u32) -> f64 {
+    f64::from(steps) * f64::from(2 * GEMM_STEP_K * lines) / BYTES_INTO_A_BLOCK
+}
+
+/// The best width of a tile for a product on Hopper with no transposed operand, and the clocks that it is predicted to take.
+pub fn hopper_tile(sizes: Sizes, planner: &Planner) -> (u32, f64) {
+    let clocks = [256, 192, 128, 64].map(|width| {
+        let waves = sizes.tiles([GEMM_ROWS, width]).div_ceil(planner.multiprocessors());
+        // A tile's epilogue runs under the next one's product.
+        let main_loop = main_loop_clocks(sizes.k_len.div_ceil(GEMM_STEP_K), GEMM_ROWS + width);
+        (width, waves as f64 * main_loop + CLOCKS_AROUND_A_TILE)
+    });
+    clocks.into_iter().min_by(|a, b| a.1.total_cmp(&b.1)).expect("there are widths")
 }
 
 /// The best tile for a product in the Ampere tier, and the clocks that it is predicted to take.

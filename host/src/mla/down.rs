@@ -5,17 +5,17 @@ use ferrokern_kernels::{GEMM_ROWS, GEMM_STEP_K, Sizes, Tensor, TensorMap};
 
 use super::in_one_row;
 use crate::check::named;
-use crate::matmul::{Matmul, Transposed, ampere_tile, operand_map, result_map};
+use crate::matmul::{
+    CLOCKS_AROUND_A_TILE, Matmul, Transposed, ampere_tile, hopper_tile, main_loop_clocks, operand_map, result_map,
+};
 use crate::planner::Planner;
 use crate::tma::tensor_map;
 use crate::{DType, Result, Tier, View};
 
 const MAX_SPLITS: u32 = 16;
 
-// The cost model counts clocks. These are an H100's bytes a clock, and its clocks of prologue and epilogue.
-const BYTES_INTO_A_BLOCK: f64 = 48.0;
+/// The bytes that an H100 moves through L2 and memory in one clock.
 const BYTES_THROUGH_MEMORY: f64 = 2500.0;
-const CLOCKS_AROUND_A_TILE: f64 = 2000.0;
 
 /// A latent that is the product as it is.
 pub fn plain(out: &View) -> Latent {
@@ -141,8 +141,12 @@ fn partial_sums(
 
 /// The clocks that `tiles` take, each of `steps` that load so many lines of the operands.
 fn tile_clocks(tiles: usize, steps: u32, lines: u32, planner: &Planner) -> f64 {
-    let bytes = f64::from(steps) * f64::from(2 * GEMM_STEP_K * lines);
-    tiles.div_ceil(planner.multiprocessors()) as f64 * (bytes / BYTES_INTO_A_BLOCK + CLOCKS_AROUND_A_TILE)
+    tiles.div_ceil(planner.multiprocessors()) as f64 * (main_loop_clocks(steps, lines) + CLOCKS_AROUND_A_TILE)
+}
+
+/// Whether split-K with its reduction is predicted to beat one product on Hopper.
+pub fn hopper_gains_by_split_k(sizes: Sizes, planner: &Planner) -> bool {
+    hopper_split_k(sizes, planner).clocks < hopper_tile(sizes, planner).1
 }
 
 struct SplitK {

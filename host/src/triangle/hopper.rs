@@ -44,7 +44,7 @@ pub fn plan(call: &Call, out: &View, kernels: [Projection; 2], weights: &Packed,
     let padded = |view: &View<'static>| view.with_padding(pitch);
     let product = Matmul { c: padded(&product.c), ..product };
 
-    let mixed_tile_width = product.hopper_tile_width(transposed);
+    let mixed_tile_width = product.hopper_tile_width(transposed, planner);
     let tiles_across = size.div_ceil(mixed_tile_width as usize);
     let units_shape = [op.batch as usize, op.hidden as usize, tiles_across, size];
     let units = planner.scratch_if(is_f16, DType::F32, &units_shape)?;

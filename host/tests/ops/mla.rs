@@ -101,8 +101,12 @@ fn every_variant(device: &Device) {
             holds(device, (setup, [1, 200, 72, rank, 2, 40]));
         }
         holds(device, (Setup { multiprocessors: 2, ..Setup::fastest(dtype) }, [1, 250, 40, 128, 2, 128]));
+        // The second product has two tiles, and they are no wider than they must be.
+        for columns in [64, 128, 192, 256] {
+            holds(device, (Setup { multiprocessors: 2, ..Setup::fastest(dtype) }, [1, 9, 16, 264, 1, columns]));
+        }
         // The first product by split-K, with narrow tiles and with wide ones.
-        for (multiprocessors, rank) in [(132, 64), (2, 192)] {
+        for (multiprocessors, rank) in [(132, 64), (4, 192)] {
             holds(device, (Setup { multiprocessors, ..Setup::fastest(dtype) }, [1, 9, 1024, rank, 1, 8]));
         }
     }

@@ -53,14 +53,21 @@ kernel! {
         type_of!(S.dtype),
         { S.block_n },
         { S.block_n / 64 },
+        { stages(S.block_n) },
         { matches!(S.transposed, Transposed::A) },
         { matches!(S.transposed, Transposed::B) },
     >;
+    MATMUL_HOPPER_BF16_64 { dtype: BF16, block_n: 64, transposed: Transposed::Neither }
+    MATMUL_HOPPER_BF16_128 { dtype: BF16, block_n: 128, transposed: Transposed::Neither }
+    MATMUL_HOPPER_BF16_192 { dtype: BF16, block_n: 192, transposed: Transposed::Neither }
     MATMUL_HOPPER_BF16_256 { dtype: BF16, block_n: 256, transposed: Transposed::Neither }
     MATMUL_HOPPER_BF16_AT_192 { dtype: BF16, block_n: 192, transposed: Transposed::A }
     MATMUL_HOPPER_BF16_AT_256 { dtype: BF16, block_n: 256, transposed: Transposed::A }
     MATMUL_HOPPER_BF16_BT_192 { dtype: BF16, block_n: 192, transposed: Transposed::B }
     MATMUL_HOPPER_BF16_BT_256 { dtype: BF16, block_n: 256, transposed: Transposed::B }
+    MATMUL_HOPPER_F16_64 { dtype: F16, block_n: 64, transposed: Transposed::Neither }
+    MATMUL_HOPPER_F16_128 { dtype: F16, block_n: 128, transposed: Transposed::Neither }
+    MATMUL_HOPPER_F16_192 { dtype: F16, block_n: 192, transposed: Transposed::Neither }
     MATMUL_HOPPER_F16_256 { dtype: F16, block_n: 256, transposed: Transposed::Neither }
     MATMUL_HOPPER_F16_AT_192 { dtype: F16, block_n: 192, transposed: Transposed::A }
     MATMUL_HOPPER_F16_AT_256 { dtype: F16, block_n: 256, transposed: Transposed::A }
@@ -68,12 +75,16 @@ kernel! {
     MATMUL_HOPPER_F16_BT_256 { dtype: F16, block_n: 256, transposed: Transposed::B }
 }
 
-const STAGES: usize = 4;
+/// As many stages as fit in 192 KB.
+const fn stages(block_n: usize) -> usize {
+    (192 << 10) / (2 * GEMM_STEP_K as usize * (GEMM_ROWS as usize + block_n))
+}
+
 /// The size to which a row of a result in f16 is scaled: the top of the range, which leaves most room below.
 const SCALED_RESULT: f32 = 16384.0;
 
 /// A tile is `BLOCK_N` columns, or `SQUARES` squares, wide.
-fn matmul<T: Half, const BLOCK_N: usize, const SQUARES: usize, const AT: bool, const BT: bool>(
+fn matmul<T: Half, const BLOCK_N: usize, const SQUARES: usize, const STAGES: usize, const AT: bool, const BT: bool>(
     maps: &HopperMaps,
     p: &HopperParams,
     shared: &GemmShared<T, SQUARES, STAGES, AT, BT>,

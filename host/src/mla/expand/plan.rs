@@ -78,12 +78,11 @@ fn fit_weights(call: &Call, tier: Tier) -> Result<(), Unfit> {
 
 /// Whether the first product has too few tiles to fill the GPU.
 fn wants_split_k(sizes: Sizes, tier: Tier, planner: &Planner) -> bool {
-    let fills_half = |tile| 2 * sizes.tiles(tile) > planner.multiprocessors();
     sizes.k_len >= DEEP
         && match tier {
-            Tier::Hopper => !fills_half([GEMM_ROWS, 256]),
+            Tier::Hopper => down::hopper_gains_by_split_k(sizes, planner),
             Tier::Ampere => down::equal_splits(sizes, tier, planner) > 1,
-            _ => !fills_half([32; 2]),
+            _ => 2 * sizes.tiles([32; 2]) <= planner.multiprocessors(),
         }
 }
 
