@@ -51,6 +51,12 @@ fn random(device: &Device, dtype: DType, shape: &[usize], [low, high]: [f64; 2])
     Tensor::from_bytes(device, dtype, shape, &period.repeat(count.div_ceil(PERIOD))[..count * dtype.size()])
 }
 
+fn shuffled_pages(device: &Device, shape: [usize; 2]) -> Result<Tensor> {
+    let mut pages = Vec::from_iter(0..(shape[0] * shape[1]) as i32);
+    fastrand::shuffle(&mut pages);
+    Tensor::from_slice(device, &shape, &pages)
+}
+
 fn weights(device: &Device, dtype: DType, layers: &[(&str, &[usize])]) -> Result<Vec<(String, Tensor)>> {
     let weight = |&(name, shape)| Ok((format!("{name}.weight"), random(device, dtype, shape, [-0.1, 0.1])?));
     layers.iter().map(weight).collect()
@@ -160,10 +166,8 @@ fn attention(name: &'static str, dtype: DType, [b, sq, sk, h, hk, d]: [usize; 6]
             |[b, s]: [usize; 2], heads| random(device, F32, &[b, s, heads][if paged { 0 } else { 2 }..], [0.01, 0.02]);
         let [q, k, v] = [codes([b, sq], h)?, codes(tokens, hk)?, codes(tokens, hk)?];
         let [q_scale, k_scale, v_scale] = [scales([b, sq], h)?, scales(tokens, hk)?, scales(tokens, hk)?];
-        let mut pages = Vec::from_iter(0..(b * most_pages) as i32);
-        fastrand::shuffle(&mut pages);
         let lengths = Vec::from_iter((0..b).map(|row| (sk / 2 + sk * (2 * row + 1) / (2 * b)) as f64));
-        let table = Tensor::from_slice(device, &[b, most_pages], &pages)?;
+        let table = shuffled_pages(device, [b, most_pages])?;
         let lengths = Tensor::from_f64(device, I32, &[b], &lengths)?;
         Ok(move |device: &Device, launches| {
             let mut op = Int8Attention::new(&q, &k, &v, &q_scale, &k_scale, &v_scale);
@@ -219,6 +223,24 @@ fn projection([t, m, h]: [usize; 3]) -> Row {
     })
 }
 
+/// A decode step on DeepSeek's latent cache, in pages of 64 in random order.
+fn latent([b, s, h]: [usize; 3]) -> Row {
+    let [r, p, page] = [512, 64, 64];
+    let work = [2 * b * (s * (r + p) + h * (2 * r + p)), 2 * b * s * h * (2 * r + p)];
+    Row::new("mla-attention", format!("bf16 B{b} S{s} H{h}"), work, move |device| {
+        let q = random(device, BF16, &[b, 1, h, r + p], [-1.0, 1.0])?;
+        let cache = random(device, BF16, &[b * s / page, page, r + p], [-1.0, 1.0])?;
+        let table = shuffled_pages(device, [b, s / page])?;
+        let lengths = Tensor::from_slice(device, &[b], &vec![s as i32; b])?;
+        Ok(move |device: &Device, launches| {
+            let mut op = MlaAttention::new(&q, &cache, r, 0.1);
+            op.block_table = Some(table.view());
+            op.kv_lens = Some(lengths.view());
+            time(device, &op, launches)
+        })
+    })
+}
+
 /// Two products so large and square that they run at the best bf16 matrix rate that our kernels reach.
 pub fn largest_products() -> Row {
     mla(BF16, [8192, 8192, 4096, 32, 128])
@@ -249,6 +271,7 @@ pub fn rows() -> Vec<Row> {
     let others = [[65536, 1024, 128, 8, 64], [64, 7168, 512, 128, 128]];
     rows.extend(large.into_iter().chain(others).map(|shape| mla(BF16, shape)));
     rows.extend([[8192, 7168, 128], [16384, 2048, 16]].map(projection));
+    rows.extend([[64, 4096, 16], [64, 4096, 128], [1, 32768, 128]].map(latent));
     rows.extend([[4096, 2048, 512, 16, 128], [384, 256, 48, 4, 32]].map(|shape| mla(F32, shape)));
     rows
 }

@@ -55,6 +55,7 @@ pub const OPERATIONS: &[Operation] = &[
         parameters: MlaOptions::PARAMETERS,
         execute: mla_project,
     },
+    plain!("mla-attention", MlaAttention, "Attention on MLA's latent cache. It writes out [lse]."),
 ];
 
 impl Operation {

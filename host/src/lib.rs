@@ -8,6 +8,7 @@
 //! | [`TriangleUpdate`] | AlphaFold's triangle multiplicative update |
 //! | [`Attention`] | softmax attention on floats, with int8 scores |
 //! | [`Int8Attention`] | softmax attention on int8 queries, keys and values |
+//! | [`MlaAttention`] | attention on MLA's latent cache, without expanding it |
 //! | [`QuantizeInt8`], [`AppendKvInt8`] | what makes those codes, and keeps a cache of them |
 //! | [`MlaExpand`], [`MlaProjection`] | MLA's low-rank projection of keys and values |
 //!
@@ -59,7 +60,7 @@ mod weights;
 
 #[doc(hidden)]
 pub use attention::CacheStep;
-pub use attention::{Attention, AttentionOutput, Int8Attention, Int8AttentionOutput};
+pub use attention::{Attention, AttentionOutput, Int8Attention, Int8AttentionOutput, MlaAttention};
 pub use device::Device;
 pub use error::{Error, Result};
 pub use ferrokern_kernels::{DType, Tier};

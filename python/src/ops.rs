@@ -3,7 +3,7 @@
 use ferrokern::bindings::Declared;
 use ferrokern::{
     AppendKvInt8, Attention, Device, GatedDeltaMixer, Int8Attention, LinearAttention, LinearAttentionBackward,
-    MlaExpand, QuantizeInt8, Tier,
+    MlaAttention, MlaExpand, QuantizeInt8, Tier,
 };
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
@@ -47,6 +47,7 @@ ops! {
     "quantize_int8": QuantizeInt8,
     "append_kv_int8": AppendKvInt8,
     "mla_expand": MlaExpand,
+    "mla_attention": MlaAttention,
 }
 
 #[pyfunction]

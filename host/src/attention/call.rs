@@ -1,4 +1,4 @@
-//! A checked call of either attention, and what follows from its arguments.
+//! A checked call of any attention, and what follows from its arguments.
 
 use ferrokern_reference::Span;
 
@@ -7,12 +7,14 @@ use crate::op::Checked;
 use crate::sequences::Sequences;
 use crate::{DType, Error, OutputSpec, Precision, Result, View};
 
-/// The arguments of both ops, under the same names.
+/// The arguments of all these ops, under the same names.
 #[derive(Clone)]
 pub struct Arguments<'v> {
     pub q: &'v View<'v>,
     pub k: &'v View<'v>,
     pub v: &'v View<'v>,
+    /// Whether v is MLA's latent. A key is then its value, followed by its row of k.
+    pub is_latent: bool,
     /// Those of q, k and v, if these are codes.
     pub scales: Option<[&'v View<'v>; 3]>,
     pub cu_seqlens_q: Option<&'v View<'v>>,
@@ -30,6 +32,13 @@ pub struct Arguments<'v> {
     pub precision: Precision,
     /// All the tensors, with their names.
     pub tensors: Vec<Argument<'v>>,
+}
+
+impl Arguments<'_> {
+    /// The name under which the caller passed the keys.
+    pub fn cache_name(&self) -> &'static str {
+        if self.is_latent { "latent" } else { "k" }
+    }
 }
 
 #[derive(Clone)]
@@ -70,6 +79,7 @@ impl Call<'_> {
         }
         let Some(table) = &op.block_table else { return Ok(spans.into_iter().map(|span| vec![span]).collect()) };
 
+        let cache = op.cache_name();
         let pages = op.k.shape[0];
         let size = op.k.shape[1];
         let max_pages = table.shape[1];
@@ -79,7 +89,8 @@ impl Call<'_> {
             let run = |entry: usize| {
                 let page = table[sequence * max_pages + entry];
                 let first = entry * size;
-                let problem = || format!("names page {page} at [{sequence}, {entry}], outside the {pages} pages of k");
+                let problem =
+                    || format!("names page {page} at [{sequence}, {entry}], outside the {pages} pages of {cache}");
                 let row = usize::try_from(page)
                     .ok()
                     .filter(|&page| page < pages)
@@ -93,7 +104,7 @@ impl Call<'_> {
 
     fn positions(&self, name: &str, positions: Option<&View>) -> Result<Vec<usize>> {
         let capacity = self.keys.tokens;
-        let holder = if self.op.block_table.is_some() { "block_table" } else { "k" };
+        let holder = if self.op.block_table.is_some() { "block_table" } else { self.op.cache_name() };
         let position = |value: i64| {
             let problem =
                 || format!("holds {value}, but must be from 0 to the {capacity} keys that {holder} has room for");

@@ -17,6 +17,7 @@ macro_rules! arguments_of {
             q: &$op.q,
             k: &$op.k,
             v: &$op.v,
+            is_latent: false,
             cu_seqlens_q: $op.cu_seqlens_q.as_ref(),
             cu_seqlens_k: $op.cu_seqlens_k.as_ref(),
             kv_lens: $op.kv_lens.as_ref(),
@@ -94,9 +95,6 @@ impl<'v> Arguments<'v> {
         for (scale, (name, codes)) in scales.zip([("q_scale", q), ("k_scale", k), ("v_scale", v)]) {
             named(name, scale).scales_of(&codes.view.shape)?;
         }
-        for lengths in given([("kv_lens", self.kv_lens), ("kv_starts", self.kv_starts)]) {
-            lengths.of_type(INDICES)?.shaped("one entry a sequence", &[queries.count])?;
-        }
         if let Some(sinks) = self.sinks {
             named("sinks", sinks).of_type(FLOATS)?.shaped("[H]", &[heads])?;
         }
@@ -104,7 +102,7 @@ impl<'v> Arguments<'v> {
         Ok(Call { op: self, queries, keys, heads, group, key_dim, value_dim })
     }
 
-    fn check_options(&self) -> Result<()> {
+    pub fn check_options(&self) -> Result<()> {
         let packed_keys = self.cu_seqlens_k.is_some();
         let paged = self.block_table.is_some();
         if !FLOATS.contains(&self.out_dtype) {
@@ -129,7 +127,11 @@ impl<'v> Arguments<'v> {
         }
     }
 
-    fn keys(&self, k: Argument<'v>, count: usize) -> Result<Sequences<'v>> {
+    /// Checks what says where the keys of so many sequences lie in k.
+    pub fn keys(&self, k: Argument<'v>, count: usize) -> Result<Sequences<'v>> {
+        for lengths in given([("kv_lens", self.kv_lens), ("kv_starts", self.kv_starts)]) {
+            lengths.of_type(INDICES)?.shaped("one entry a sequence", &[count])?;
+        }
         let Some(table) = self.block_table else {
             let bounds = self.cu_seqlens_k.map(|view| named("cu_seqlens_k", view).shaped("[N + 1]", &[count + 1]));
             return Sequences::new(k, bounds.transpose()?);
@@ -138,7 +140,7 @@ impl<'v> Arguments<'v> {
         let [_, max_pages] = table.sizes("[N, max_pages]")?;
         table.shaped("[N, max_pages]", &[count, max_pages])?;
         k.within("page_size", self.k.shape[1], usize::MAX)?;
-        let capacity = if self.k.is_empty() { 0 } else { max_pages.saturating_mul(self.k.shape[1]) };
+        let capacity = if k.view.is_empty() { 0 } else { max_pages.saturating_mul(self.k.shape[1]) };
         Ok(Sequences::uniform(count, capacity.min(MAX_SIZE)))
     }
 }

@@ -1,10 +1,10 @@
-//! Both attentions on the reference.
+//! Every attention on the reference.
 
 use std::ops::Range;
 
 use ferrokern_reference::Span;
 use ferrokern_reference::attention::{Attention, QUERY_BLOCK};
-use ndarray::{Array3, ArrayD, Axis, aview0};
+use ndarray::{Array3, ArrayD, Axis, aview0, concatenate};
 
 use super::call::{Arguments, Call};
 use crate::backend::cpu::{BYTES_PER_INDEX, blocks, check_room, in_parallel};
@@ -108,6 +108,7 @@ unsafe fn attend(
     for (block, runs) in keys.iter().enumerate().take(seen.end.div_ceil(KEY_BLOCK)).skip(seen.start / KEY_BLOCK) {
         let k = dequantize(op.k, k_scale, runs, kv_head..kv_head + 1)?;
         let v = dequantize(op.v, v_scale, runs, kv_head..kv_head + 1)?;
+        let k = if op.is_latent { concatenate![Axis(2), v, k] } else { k };
         softmax.add(block * KEY_BLOCK, k.index_axis(Axis(1), 0), v.index_axis(Axis(1), 0));
     }
     if let Some(sinks) = op.sinks {

@@ -16,7 +16,7 @@ use crate::{DType, Result, View};
 /// The axes of the maps of k and v.
 pub const KEY_AXES: &[usize] = &[3, 1, 2, 0];
 /// With fewer keys in each of its copies, TMA is slower than the Ampere tier.
-const FEWEST_COPIED_KEYS: usize = 4;
+const FEWEST_COPIED_KEYS: u32 = 4;
 
 /// One of the kernels, ready for a call.
 pub struct Launch<M: 'static, S: 'static> {
@@ -28,6 +28,15 @@ pub struct Launch<M: 'static, S: 'static> {
     pub panel_rows: u32,
 }
 
+/// The keys that one copy takes: the most that divide both a page and a tile of so many.
+pub fn copied_keys(call: &Call, tile_keys: usize) -> Result<u32, Unfit> {
+    let page_size = if call.op.block_table.is_some() { call.op.k.shape[1] } else { tile_keys };
+    match 1 << (page_size | tile_keys).trailing_zeros() {
+        ..FEWEST_COPIED_KEYS => Err(format!("pages of {page_size} keys are not a multiple of {FEWEST_COPIED_KEYS}")),
+        keys => Ok(keys),
+    }
+}
+
 pub fn fit_codes(call: &Call, out: &View) -> Result<Launch<HopperMaps, HopperSettings>, Unfit> {
     let op = &call.op;
     let kernel = ATTENTION_HOPPER.get(|kernel| {
@@ -35,20 +44,15 @@ pub fn fit_codes(call: &Call, out: &View) -> Result<Launch<HopperMaps, HopperSet
             && call.value_dim <= kernel.value_dim
             && kernel.per_token == call.scales_each_key()
     });
-    // A copy takes the most keys that divide both a page and a tile.
-    let tile_keys = HOPPER_KEYS as usize;
-    let key_rows = if op.block_table.is_some() { 1 << (op.k.shape[1] | tile_keys).trailing_zeros() } else { tile_keys };
-    if key_rows < FEWEST_COPIED_KEYS {
-        return Err(format!("pages of {} keys are not a multiple of {FEWEST_COPIED_KEYS}", op.k.shape[1]));
-    }
+    let key_rows = copied_keys(call, HOPPER_KEYS as usize)?;
     let maps = HopperMaps {
         q: named("q", op.q).map(&[3, 2, 1, 0], 1)?,
-        k: named("k", op.k).map(KEY_AXES, key_rows as u32)?,
-        v: named("v", op.v).map(KEY_AXES, key_rows as u32)?,
+        k: named("k", op.k).map(KEY_AXES, key_rows)?,
+        v: named("v", op.v).map(KEY_AXES, key_rows)?,
     };
     named("out", out).check_mappable()?;
     let flush_floats = flush_floats(kernel.settings.block_q, kernel.settings.value_dim);
-    Ok(Launch { kernel, maps, flush_floats, panel_rows: key_rows as u32 })
+    Ok(Launch { kernel, maps, flush_floats, panel_rows: key_rows })
 }
 
 pub fn plan_codes(

@@ -1,4 +1,4 @@
-//! Attention with int8 scores: on codes, or on floats that the kernels quantize themselves.
+//! Softmax attention: on int8 codes, on floats that the kernels quantize themselves, and on MLA's latent cache.
 
 mod ampere;
 mod cache_step;
@@ -8,12 +8,14 @@ mod cpu;
 mod decode;
 mod floats;
 mod hopper;
+mod latent;
 mod plan;
 mod splits;
 mod tiling;
 
 pub use self::cache_step::CacheStep;
 use self::call::Call;
+pub use self::latent::MlaAttention;
 use crate::op::{Dispatch, run_owned};
 use crate::planner::Planner;
 use crate::{DType, Device, Op, Precision, Result, Tensor, View};
@@ -156,7 +158,7 @@ arguments! {
     }
 }
 
-/// What [`Attention`] returns.
+/// What [`Attention`] and [`MlaAttention`] return.
 pub type AttentionOutput = Int8AttentionOutput;
 
 impl Op for Attention<'_> {

@@ -73,18 +73,14 @@ impl Division {
         let is_scheduled = matches!(self, Self::Scheduled(_));
         let mut list = |shape: &[usize]| planner.scratch_if(is_scheduled, DType::U32, shape);
         let (counts, owners, divided_tiles) = (list(&[2])?, list(&[splits, 4])?, list(&[divided, 4])?);
-        let rows = op.tiling.rows() as usize;
-        let mut results =
-            |width: usize| planner.scratch_if(divided > 0, DType::F32, &[room * head_groups, rows, width]);
-        let (partials, statistics) = (results(op.value_dim as usize)?, results(4)?);
+        let results = if divided > 0 { partial_results(&op, room, planner)? } else { Splits::none() };
         let op = Params {
             splits: Splits {
                 counts: optional_param(counts.as_ref()),
                 owners: optional_param(owners.as_ref()),
                 divided: optional_param(divided_tiles.as_ref()),
-                partials: optional_param(partials.as_ref()),
-                statistics: optional_param(statistics.as_ref()),
                 each: each as u32,
+                ..results
             },
             ..op
         };
@@ -93,10 +89,23 @@ impl Division {
             planner.launch(&ATTENTION_SCHEDULE, &[1], (), ScheduleParams { op, limits })?;
         }
         launch(op, jobs, planner)?;
-        // Enough lanes go down a tile's splits for one batch of loads to cover them.
-        let lanes = room.div_ceil(tiles * COMBINE_BATCH).next_power_of_two();
-        let params = CombineParams { op, levels: lanes.ilog2().min(MAX_COMBINE_LEVELS) };
-        let tasks = count_tiles(&[divided, params.tasks_per_tile() as usize])? as usize;
-        planner.launch_persistent(&ATTENTION_COMBINE, [tasks, COMBINE_WARPS as usize], (), params)
+        combine(op, divided, room.div_ceil(tiles), true, planner)
     }
+}
+
+/// Room for the results of so many `splits`.
+pub fn partial_results(op: &Params, splits: usize, planner: &mut Planner) -> Result<Splits> {
+    let [jobs, rows] = [splits * op.tiling.head_groups as usize, op.tiling.rows() as usize];
+    let partials = planner.padded_scratch(DType::F32, &[jobs, rows, op.value_dim as usize], 4)?;
+    let statistics = planner.scratch(DType::F32, &[jobs, rows, 4])?;
+    Ok(Splits { partials: partials.param(), statistics: statistics.param(), ..Splits::none() })
+}
+
+/// Adds the launch that combines up to so many `divided` tiles, which have about so many splits `each`.
+pub fn combine(op: Params, divided: usize, each: usize, has_aligned_fours: bool, planner: &mut Planner) -> Result<()> {
+    // Enough lanes go down a tile's splits for one batch of loads to cover them.
+    let lanes = each.div_ceil(COMBINE_BATCH).next_power_of_two();
+    let params = CombineParams { op, levels: lanes.ilog2().min(MAX_COMBINE_LEVELS), has_aligned_fours };
+    let tasks = count_tiles(&[divided, params.tasks_per_tile() as usize])? as usize;
+    planner.launch_persistent(&ATTENTION_COMBINE, [tasks, COMBINE_WARPS as usize], (), params)
 }

@@ -56,6 +56,7 @@ fn main() -> std::process::ExitCode {
         ("attention", attention::TESTS),
         ("backward", linear::backward::TESTS),
         ("cache_step", cache_step::TESTS),
+        ("latent", attention::latent::TESTS),
         ("linear", linear::TESTS),
         ("mixer", mixer::TESTS),
         ("mla", mla::TESTS),

@@ -10,6 +10,7 @@ crate::tests![
     gated_delta_mixer,
     int8_attention,
     mla_expand,
+    mla_attention,
     triangle_update,
     quantizing,
     mla_projection,
@@ -143,6 +144,30 @@ fn mla_expand(device: &Device) {
         MlaExpand::new(&hidden, &down, &up, &up).run(device),
         "kv_heads is 4, but must divide the 6 columns",
     );
+}
+
+fn mla_attention(device: &Device) {
+    let [q, cache, part, wide] =
+        [&[1, 1, 2, 6][..], &[1, 4, 6], &[1, 4, 4], &[1, 1, 2, 600]].map(|shape| zeros(device, DType::F32, shape));
+    let op = |q, latent, rank: usize| MlaAttention::new(q, latent, rank, 1.0);
+    assert_refused(op(&q, &cache, 7).run(device), "rank is 7, but must be from 1 to the 6 channels of q");
+    assert_refused(op(&wide, &cache, 540).run(device), "rank has R = 540, above the limit of 512");
+    assert_refused(op(&wide, &cache, 512).run(device), "q has P = 88, above the limit of 64");
+    assert_refused(op(&q, &part, 4).run(device), "latent has shape [1, 4, 4], but must be [B, Sk, R + P] = [1, 4, 6]");
+    let half = zeros(device, DType::F16, cache.shape());
+    assert_refused(op(&q, &half, 4).run(device), "latent is f16, but must have the type of q");
+
+    let mut in_parts = op(&q, &part, 4);
+    in_parts.rotated = Some(part.view());
+    assert_refused(in_parts.run(device), "rotated has shape [1, 4, 4], but must be [B, Sk, P] = [1, 4, 2]");
+    let [table, lengths] = [indices(device, &[1, 1], &[1]), indices(device, &[1], &[3])];
+    let mut paged = op(&q, &cache, 4);
+    paged.block_table = Some(table.view());
+    assert_refused(paged.run(device), "kv_lens is missing");
+    paged.kv_lens = Some(lengths.view());
+    if !device.is_gpu() {
+        assert_refused(paged.run(device), "block_table names page 1 at [0, 0], outside the 1 pages of latent");
+    }
 }
 
 fn triangle_update(device: &Device) {

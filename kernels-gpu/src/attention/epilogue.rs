@@ -59,16 +59,29 @@ pub fn store_rows<T, const BIASED: bool, const DV: usize>(
     (0..2).for_each(|half| {
         job.store_statistics(p, rows[half], statistics[half], shifts[half], lane_id().is_multiple_of(4))
     });
+    store_channels(p, || own.job.get(), rows, 0, &out, from_codes, has_aligned_fours);
+}
 
-    let first = if from_codes { lane_id() % 4 * 4 } else { lane_id() % 2 * 8 + lane_id() / 2 % 2 * 4 };
+/// Stores `DV` channels of a thread's two `rows`, from channel `start` on.
+#[cfg_attr(target_arch = "nvptx64", inline(always))]
+pub fn store_channels<const DV: usize>(
+    p: &Params,
+    job: impl Fn() -> Job,
+    rows: [u32; 2],
+    start: u32,
+    out: &Acc<DV>,
+    from_codes: bool,
+    has_aligned_fours: bool,
+) {
+    let first = start + if from_codes { lane_id() % 4 * 4 } else { lane_id() % 2 * 8 + lane_id() / 2 % 2 * 4 };
     let channels = p.value_dim as i32 - first as i32;
     for half in 0..2 {
-        let (job, row) = (own.job.get(), rows[half]);
+        let (job, row) = (job(), rows[half]);
         let target = job.target(p, row, first);
         let has_query = job.query(p, row).exists;
         let exists = |channel: usize| has_query && (channel as i32) < channels;
         let fours: [[f32; 4]; 16] =
-            from_fn(|group| if group < DV / 16 { four_neighbours(&out, from_codes, half, group) } else { [0.0; 4] });
+            from_fn(|group| if group < DV / 16 { four_neighbours(out, from_codes, half, group) } else { [0.0; 4] });
         if has_aligned_fours {
             target.store_fours(target.address, DV / 16, |group| (16 * group as u32, fours[group], exists(16 * group)));
             continue;

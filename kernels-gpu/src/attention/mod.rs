@@ -1,4 +1,4 @@
-//! Attention with int8 scores, with grouped-query heads and paged caches.
+//! Attention with int8 scores, and on MLA's latent cache, with grouped-query heads and paged caches.
 //!
 //! | file | what it holds |
 //! |---|---|
@@ -10,6 +10,7 @@
 //! | `ampere`, `hopper` | the main loops for prefill, on codes and on floats |
 //! | `decode` | the main loop for a few queries |
 //! | `short_step` | quantizing, appending and decode in one launch, for a short cache |
+//! | `latent` | attention on the latent cache, in each tier |
 //! | `floats` | how attention on floats makes its codes |
 //! | `quantize`, `fill` | the ops that make codes |
 
@@ -22,6 +23,7 @@ mod flush;
 mod general;
 mod hopper;
 mod job;
+mod latent;
 mod quantize;
 mod scores;
 mod short_step;
@@ -37,6 +39,7 @@ pub use flush::{FLUSH_KEYS, flush_floats};
 pub use general::*;
 pub use hopper::*;
 pub use job::Tiling;
+pub use latent::*;
 pub use quantize::*;
 pub use short_step::*;
 pub use splits::*;

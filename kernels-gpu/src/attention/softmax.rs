@@ -164,6 +164,11 @@ impl OnlineSoftmax {
         if units == self.units[half] { rescale } else { units * rescale * recip(self.units[half]) }
     }
 
+    /// Each row's statistics, with its whole sum.
+    pub fn totals(&self) -> [RowStatistics; 2] {
+        self.rows.map(|row| RowStatistics { sum: lanes_sum::<4>(row.sum), ..row })
+    }
+
     /// Normalizes the `sums` of probabilities times codes, and gives each row's statistics with its whole sum. `v_scale`
     /// is the scale that all values share, or 1, if they are codes.
     pub fn finish<const N: usize>(
@@ -172,7 +177,7 @@ impl OnlineSoftmax {
         v_scale: Option<f32>,
         sinks: [f32; 2],
     ) -> (Acc<N>, [RowStatistics; 2]) {
-        let mut rows = self.rows.map(|row| RowStatistics { sum: lanes_sum::<4>(row.sum), ..row });
+        let mut rows = self.totals();
         let unit = |half: usize, v_scale: f32| if rows[half].sum == 0.0 { 0.0 } else { self.units[half] * v_scale };
         let units = [0, 1].map(|half| v_scale.map_or(1.0, |v_scale| unit(half, v_scale)));
         let factors = [0, 1].map(|half| rows[half].finish(sinks[half]));

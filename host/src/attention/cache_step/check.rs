@@ -41,6 +41,7 @@ impl Definition for CacheStep<'_> {
             q: &self.q,
             k: if self.is_first { &self.k } else { &self.k_cache.view },
             v: if self.is_first { &self.v } else { &self.v_cache.view },
+            is_latent: false,
             scales: None,
             cu_seqlens_q: None,
             cu_seqlens_k: None,

@@ -1,5 +1,6 @@
 mod case;
 mod floats;
+pub mod latent;
 
 use ferrokern::{DType, Device, Int8Attention, Tier};
 use proptest::collection::vec;

@@ -77,22 +77,22 @@ struct KeyStage<const KEYS: usize, const WIDTH: usize, V> {
 
 /// A job's tiles of keys.
 #[derive(Clone, Copy)]
-struct KeyTiles {
-    first_key: u32,
+pub(super) struct KeyTiles {
+    pub first_key: u32,
     /// At least 1, even if no key is visible.
-    count: u32,
+    pub count: u32,
 }
 
 impl KeyTiles {
-    fn covering<const KEYS: usize>(keys: core::ops::Range<u32>) -> Self {
+    pub fn covering<const KEYS: usize>(keys: core::ops::Range<u32>) -> Self {
         Self { first_key: keys.start, count: (keys.len() as u32).div_ceil(KEYS as u32).max(1) }
     }
 }
 
 /// What the producer tells the other roles: the next job, or that there is none.
 #[repr(C)]
-struct Work {
-    job: StashedJob,
+pub(super) struct Work {
+    pub job: StashedJob,
     tiles: Array<u32, 2>,
     /// The scale that all values share, or 1.
     v_scale: Array<f32, 1>,
@@ -100,7 +100,7 @@ struct Work {
 
 impl Work {
     /// The whole warp calls this.
-    fn set(&self, job: Job, tiles: KeyTiles, v_scale: f32) {
+    pub fn set(&self, job: Job, tiles: KeyTiles, v_scale: f32) {
         // Its own reads of the stage's last job come first.
         sync_warp();
         if lane_id() == 0 {
@@ -110,13 +110,13 @@ impl Work {
         self.job.set_in_warp(job);
     }
 
-    fn set_none(&self) {
+    pub fn set_none(&self) {
         if lane_id() == 0 {
             self.tiles.set(0, 0);
         }
     }
 
-    fn tiles(&self) -> Option<KeyTiles> {
+    pub fn tiles(&self) -> Option<KeyTiles> {
         let [count, first_key] = self.tiles.get_many(0);
         // The shuffle tells `ptxas` that the loops over jobs and tiles are uniform.
         let count = warp_shuffle_idx(count, 0);

@@ -27,6 +27,8 @@ pub struct CombineParams {
     pub op: Params,
     /// 2^this lanes go down the splits. It is at most 5.
     pub levels: u32,
+    /// Whether the rows of out are made of whole, aligned runs of four elements. Those of the partial results are padded so.
+    pub has_aligned_fours: bool,
 }
 
 impl CombineParams {
@@ -63,13 +65,16 @@ fn combine(_: &(), params: &CombineParams, _: &Shared) {
     let mut task = warp_number(COMBINE_WARPS);
     while task < tasks {
         let line = task % per_tile / runs;
-        combine_row(params, p.splits.divided_tile(task / per_tile), line / rows, line % rows, task % runs);
+        let splits = p.splits.divided_tile(task / per_tile);
+        if splits.count > 1 {
+            combine_row(params, splits, line / rows, line % rows, task % runs);
+        }
         task += grid_dim() * COMBINE_WARPS;
     }
 }
 
 fn combine_row(
-    &CombineParams { op: ref p, levels }: &CombineParams,
+    &CombineParams { op: ref p, levels, has_aligned_fours }: &CombineParams,
     splits: TileSplits,
     head_group: u32,
     row: u32,
@@ -114,6 +119,11 @@ fn combine_row(
     }
     let normalizer = softmax.finish(job.sink(p, query) - shift);
     let out = out.map(|x| x * normalizer);
-    p.out.store_fours(p.out.at(channel_at(query.at, channel)), 1, |_| (0, out, has_channel && down == 0));
+    let address = |i: usize| p.out.at(channel_at(query.at, channel + i as u32));
+    if has_aligned_fours {
+        p.out.store_fours(address(0), 1, |_| (0, out, has_channel && down == 0));
+    } else {
+        p.out.store::<4>(|i| (address(i), out[i], channel + (i as u32) < p.value_dim && down == 0));
+    }
     job.store_statistics(p, row, softmax, shift, channel == 0 && lane_id() == 0);
 }

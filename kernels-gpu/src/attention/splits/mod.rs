@@ -25,7 +25,7 @@ pub struct Splits {
     pub counts: AnyTensor<1>,
     /// `[splits, 4]`, if there is a schedule: each split's tile, and that tile's first split and count of splits.
     pub owners: AnyTensor<2>,
-    /// The same for each tile that has several.
+    /// The same for each tile that has several. An entry with fewer is passed over.
     pub divided: AnyTensor<2>,
     /// `[splits × head groups, rows, Dv]` in f32: each split's own output.
     pub partials: Tensor<3>,
@@ -49,7 +49,7 @@ impl TileSplits {
         Self { tile, first, count }
     }
 
-    fn store(self, list: &AnyTensor<2>, index: u32) {
+    pub fn store(self, list: &AnyTensor<2>, index: u32) {
         store_global(list.at([index, 0]), [self.tile, self.first, self.count, 0], true);
     }
 }
