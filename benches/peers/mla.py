@@ -1,6 +1,8 @@
-"""MLA's projections beside cuBLAS and torch.compile."""
+"""MLA's projections beside cuBLAS and torch.compile, attention on its cache beside FlashMLA, and a layer's decode."""
 
-from functools import partial
+import copy
+from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,11 +10,15 @@ from torch import Tensor
 
 import ferrokern as fk
 
-from .harness import BF16, F32, TOLERANCES, Call, Harness, compiled
+from .harness import BF16, F32, TOLERANCES, Call, Harness, compiled, peer
+from .hybrids import TOLERANCE as LAYER_TOLERANCE
+from .models import TINY
 
 # T, M, R, H and D.
 SHAPES = [(8192, 7168, 512, 128, 128), (16384, 2048, 512, 16, 128), (16384, 2560, 256, 40, 64)]
 SHAPES += [(65536, 1024, 128, 8, 64), (64, 7168, 512, 128, 128)]
+# The token counts between those, at the sizes of DeepSeek-V3 and V2-Lite.
+SHAPES += [(t, m, 512, h, 128) for m, h in [(7168, 128), (2048, 16)] for t in (1, 16, 256, 1100, 2900)]
 
 
 def expand(harness: Harness, shape: tuple[int, ...], dtype: torch.dtype) -> None:
@@ -50,10 +56,51 @@ def project(harness: Harness, t: int, m: int, h: int) -> None:
     harness.row(f"projection T{t} M{m} H{h}", work, plain(*(x.float() for x in inputs)), TOLERANCES[BF16], calls)
 
 
+def attend(harness: Harness, b: int, s: int, h: int) -> None:
+    """A decode step, in pages of 64 in random order."""
+    q, pages = torch.randn(b, 1, h, 576, dtype=BF16), torch.randn(b * s // 64, 64, 1, 576, dtype=BF16)
+    table = torch.randperm(len(pages), dtype=torch.int32).view(b, -1)
+    inputs = q, pages, table, torch.full((b,), s, dtype=torch.int32), 512
+    keys = pages[table].flatten(1, 3).float()
+    wanted = (q[:, 0].float() @ keys.mT / 24).softmax(-1) @ keys[..., :512]
+    schedule = cache(peer("flash_mla.get_mla_metadata"))  # FlashMLA fills it in at its first call.
+    calls: dict[str, Call] = {
+        "ferrokern": partial(fk.compat.flash_mla_with_kvcache, *inputs),
+        "flash-mla": lambda: peer("flash_mla.flash_mla_with_kvcache")(*inputs, *schedule(), use_legacy=True),
+    }
+    work = pages.nbytes, 2 * b * s * h * (576 + 512)
+    harness.row(f"mla attention B{b} S{s} H{h}", work, wanted[:, None], TOLERANCES[BF16], calls, graph=True)
+
+
+def decode(harness: Harness, batch: int, tokens: int) -> None:
+    """One step of the attention of a DeepSeek-V3 layer, on a dynamic cache."""
+    config = peer("transformers.DeepseekV3Config")(**(TINY if harness.dry_run else {}), attn_implementation="sdpa")
+    theirs = "transformers.models.deepseek_v3.modeling_deepseek_v3"
+    layer = peer(f"{theirs}.DeepseekV3Attention")(config, 0).to(BF16).eval()
+    patched = copy.deepcopy(layer)
+    fk.patch(patched)
+    hidden = torch.randn(batch, 1, config.hidden_size, dtype=BF16)
+    angles = peer(f"{theirs}.DeepseekV3RotaryEmbedding")(config)(hidden, torch.full((1, 1), tokens))
+    kept = peer("transformers.DynamicCache")()
+    kept.update(*[torch.randn(batch, 1, tokens, width, dtype=BF16) for width in (512, 64)], 0)
+    earlier = kept.layers[0].keys, kept.layers[0].values
+
+    def step(layer: Any) -> Any:
+        kept.layers[0].keys, kept.layers[0].values = earlier
+        return layer(hidden, angles, None, kept)[0]
+
+    calls = {"ferrokern": partial(step, patched), "unpatched": partial(step, layer)}
+    harness.row(f"deepseek_v3, decode B{batch} S{tokens}", None, step(layer), LAYER_TOLERANCE, calls, graph=True)
+
+
 def run(harness: Harness) -> None:
     for shape in harness.sizes(SHAPES, (5, 64, 32, 2, 16)):
         expand(harness, shape, BF16)
     for t, m, h in harness.sizes([(8192, 7168, 128), (16384, 2048, 16)], (5, 64, 2)):
         project(harness, t, m, h)
+    for b, s, h in harness.sizes([(64, 4096, 16), (64, 4096, 128), (1, 32768, 128)], (2, 64, 2)):
+        attend(harness, b, s, h)
+    for b, s in harness.sizes([(1, 4096), (8, 4096)], (2, 5)):
+        decode(harness, b, s)
     for shape in harness.sizes([(4096, 2048, 512, 16, 128), (384, 256, 48, 4, 32)], (5, 64, 32, 2, 16)):
         expand(harness, shape, F32)

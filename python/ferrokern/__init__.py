@@ -5,7 +5,7 @@ from ferrokern._attention import append_kv_int8, attention, int8_attention, quan
 from ferrokern._dispatch import explain, preload
 from ferrokern._linear import linear_attention
 from ferrokern._mixer import gated_delta_mixer
-from ferrokern._mla import MlaProjection, mla_expand
+from ferrokern._mla import MlaProjection, mla_attention, mla_expand
 from ferrokern._patch import patch, unpatch
 from ferrokern._triangle import TriangleUpdate
 
@@ -21,6 +21,7 @@ __all__ = [
     "gated_delta_mixer",
     "int8_attention",
     "linear_attention",
+    "mla_attention",
     "mla_expand",
     "nn",
     "patch",

@@ -1,10 +1,11 @@
-"""MLA's low-rank projection of keys and values."""
+"""MLA's low-rank projection of keys and values, and attention on its latent cache."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ferrokern import _layers, _native
 from ferrokern._dispatch import Precision, call, define, define_declared, under_autocast
@@ -27,6 +28,14 @@ def _fake_compress(hidden: Tensor, expands: bool, sizes: list[int], **_: Any) ->
     return [latent, *_fake_expand(latent, sizes)] if expands else [latent]
 
 
+def _fake_attention(q: Tensor, rank: int, return_lse: bool, **_: Any) -> list[Tensor]:
+    if rank < 1:
+        raise ValueError(f"rank is {rank}, but must be at least 1")
+    batch, queries, heads = q.shape[:3]
+    out = q.new_empty((batch, queries, heads, rank))
+    return [out, q.new_empty((batch, heads, queries), dtype=torch.float32)] if return_lse else [out]
+
+
 def _compress_kernel(
     hidden: Tensor, cos: Tensor, sin: Tensor, expands: bool, layer: str, weights: list[Tensor], **_: Any
 ) -> list[Tensor]:
@@ -38,6 +47,7 @@ def _expand_kernel(latent: Tensor, rotated: Tensor | None, layer: str, weights: 
 
 
 _plain = define_declared("mla_expand", _fake_plain, {"hidden": "[B, S, M]", "w_up_k": "[R, kv_heads·D]"})
+_attention = define_declared("mla_attention", _fake_attention, {"q": "[B, Sq, H, R + P]"})
 _compress = define(
     f"mla_compress(Tensor hidden, Tensor cos, Tensor sin, bool expands, int[] sizes, {_layers.SCHEMA}) -> Tensor[]",
     _compress_kernel,
@@ -82,6 +92,80 @@ def mla_expand(
         _plain, hidden=hidden, w_down=w_down, w_up_k=w_up_k, w_up_v=w_up_v, kv_heads=kv_heads, precision=precision
     )
     return outputs[0]
+
+
+class _AttentionOptions(TypedDict, total=False):
+    block_table: Tensor | None
+    kv_lens: Tensor | None
+    kv_starts: Tensor | None
+    precision: Precision | None
+
+
+@overload
+def mla_attention(
+    q: Tensor,
+    latent: Tensor,
+    rotated: Tensor | None = None,
+    *,
+    rank: int,
+    softmax_scale: float,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_AttentionOptions],
+) -> Tensor: ...
+@overload
+def mla_attention(
+    q: Tensor,
+    latent: Tensor,
+    rotated: Tensor | None = None,
+    *,
+    rank: int,
+    softmax_scale: float,
+    return_lse: Literal[True],
+    **options: Unpack[_AttentionOptions],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def mla_attention(
+    q: Tensor,
+    latent: Tensor,
+    rotated: Tensor | None = None,
+    *,
+    rank: int,
+    softmax_scale: float,
+    return_lse: bool,
+    **options: Unpack[_AttentionOptions],
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def mla_attention(
+    q: Tensor,
+    latent: Tensor,
+    rotated: Tensor | None = None,
+    *,
+    rank: int,
+    softmax_scale: float,
+    block_table: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    return_lse: bool = False,
+    precision: Precision | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Causal attention on MLA's latent cache, whose rows are every head's keys, and in their first R columns values.
+
+    q is [B, Sq, H, R + P], with the keys' up-projection multiplied in, and out [B, Sq, H, R]. R is `rank`. latent is
+    [B, Sk, R + P] or [pages, page_size, R + P], or has R columns beside `rotated`'s P. `return_lse` returns (out, lse).
+    """
+    outputs: list[Tensor] = call(
+        _attention,
+        q=q,
+        latent=latent,
+        rank=rank,
+        softmax_scale=softmax_scale,
+        rotated=rotated,
+        block_table=block_table,
+        kv_lens=kv_lens,
+        kv_starts=kv_starts,
+        return_lse=return_lse,
+        precision=under_autocast(precision, q),
+    )
+    return (outputs[0], outputs[1]) if return_lse else outputs[0]
 
 
 class MlaProjection(_layers.Snapshot):

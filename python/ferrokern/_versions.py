@@ -8,7 +8,7 @@ from ferrokern import _tracing
 
 TORCH = (2, 4)
 TRANSFORMERS = (5, 15)
-HYBRIDS = (5, 27)  # transformers, for the recurrent models other than Qwen3-Next.
+HYBRIDS = (5, 27)  # transformers, for the recurrent and MLA models other than Qwen3-Next and DeepSeek-V3.
 
 
 @cache

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ferrokern import _layers, _tracing, _triangle
 from ferrokern._dispatch import Precision, check_layout
+from ferrokern._flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from ferrokern._linear import linear_attention
 from ferrokern._mixer import log_gate
 from ferrokern._sdpa import sageattn, scaled_dot_product_attention
@@ -19,7 +20,9 @@ __all__ = [
     "chunk_gla",
     "chunk_kda",
     "chunk_simple_gla",
+    "flash_mla_with_kvcache",
     "fused_recurrent_gated_delta_rule",
+    "get_mla_metadata",
     "sageattn",
     "scaled_dot_product_attention",
     "triangle_multiplicative_update",

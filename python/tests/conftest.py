@@ -19,8 +19,8 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def every_layer_gains(monkeypatch):
-    """Has `patch` swap DeepSeek's projection on any GPU, so that its tests hold there too."""
+def every_prefill_gains(monkeypatch):
+    """Has a patched MLA layer run our projection on any GPU, so that its tests hold there too."""
     monkeypatch.setattr("ferrokern._native.is_hopper", lambda gpu: True)
 
 

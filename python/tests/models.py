@@ -4,11 +4,13 @@ import copy
 
 import pytest
 import torch
+from plain import assert_close
 
 import ferrokern as fk
 
 transformers = pytest.importorskip("transformers")
 
+GREEDY = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
 SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 16}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.3, "pad_token_id": 0}
 
@@ -56,3 +58,9 @@ def patched_copy(model):
     patched = copy.deepcopy(model)
     assert fk.patch(patched)
     return patched
+
+
+def assert_generates_the_same(model, patched, tokens, **options):
+    got, wanted = (x.generate(tokens, **GREEDY, **options) for x in (patched, model))
+    assert torch.equal(got.sequences, wanted.sequences)
+    assert_close(torch.stack(got.logits), torch.stack(wanted.logits), 2e-4)

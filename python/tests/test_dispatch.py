@@ -112,6 +112,18 @@ def projection():
     return run, lambda n: (torch.randn(2, n, 24), torch.randn(n, 4), torch.randn(n, 4))
 
 
+def latent():
+    def run(q, pages, table, lengths):
+        indices = {"block_table": table, "kv_lens": lengths}
+        return fk.mla_attention(q, *pages.split([16, 8], -1), rank=16, softmax_scale=0.2, return_lse=True, **indices)
+
+    def make(n):
+        q, pages = torch.randn(2, 1, 3, 24).bfloat16(), torch.randn(8, n, 24).bfloat16()
+        return q, pages, torch.randperm(8).view(2, 4), torch.randint(1, 4 * n, (2,))
+
+    return run, make
+
+
 def pairs(n):
     return torch.randn(2, n, n, 8), torch.rand(2, n, n)
 
@@ -137,7 +149,7 @@ def triangle_function():
 
 
 CAPTURED = [linear, pool, channel_gates, mixer, attention, float_attention, softcap_and_sinks, paged, quantize, append]
-CAPTURED += [mla, projection, triangle, triangle_module]
+CAPTURED += [mla, projection, latent, triangle, triangle_module]
 every_op = pytest.mark.parametrize("case", [*CAPTURED, triangle_function])
 
 

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from hybrids import CONFIGS, hybrid
-from models import ops_in, transformers
+from models import assert_generates_the_same, ops_in, transformers
 from plain import assert_close
 
 import ferrokern as fk
@@ -15,7 +15,7 @@ from ferrokern._patch import gated_delta, kda, mamba2
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 TOLERANCE = 2e-4
-GREEDY = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+WITH_MLA = ["kimi_linear", "bailing_hybrid"]
 ONE_OF_EACH_FAMILY = ["qwen3_5", "kimi_linear", "nemotron_h"]
 
 
@@ -24,14 +24,8 @@ def plain_and_patched(name):
         pytest.skip("this release of transformers lacks the model")
     model = hybrid(name)
     patched = copy.deepcopy(model)
-    assert len(fk.patch(patched)) == 2
+    assert len(fk.patch(patched)) == 2 + (name in WITH_MLA)
     return model, patched
-
-
-def assert_generates_the_same(model, patched, tokens, **options):
-    got, wanted = (x.generate(tokens, **GREEDY, **options) for x in (patched, model))
-    assert torch.equal(got.sequences, wanted.sequences)
-    assert_close(torch.stack(got.logits), torch.stack(wanted.logits), TOLERANCE)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -41,7 +35,7 @@ def test_a_hybrid_model_computes_as_before(device, name):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*the model's own code")
         assert_close(patched(tokens, use_cache=False).logits, model(tokens, use_cache=False).logits, TOLERANCE)
-        assert len(ops_in(lambda: patched(tokens, use_cache=False))) == 2
+        assert len(ops_in(lambda: patched(tokens, use_cache=False))) == 2 + (name in WITH_MLA)
 
         mask = torch.ones_like(tokens)
         mask[1, :9] = 0

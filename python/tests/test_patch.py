@@ -173,19 +173,3 @@ def test_a_patched_layer_exports_with_our_op():
     exported = torch.export.export(patched_copy(layer), (pair,))
     assert "ferrokern.triangle_update" in str(exported.graph)
     assert_close(exported.module()(pair), layer(pair))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_off_hopper_cublas_keeps_the_projection(monkeypatch):
-    monkeypatch.setattr(fk._native, "is_hopper", lambda gpu: False)
-    config, layers = deepseek_v3()
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    tokens = torch.randint(1, 64, (2, 9), device="cuda")
-
-    # A model that is patched before it moves finds out at its first call.
-    assert fk.patch(model) == layers
-    with pytest.warns(UserWarning, match="own code.*cuBLAS"):
-        assert not ops_in(lambda: model.cuda()(tokens))
-    fk.unpatch(model)
-    with pytest.warns(UserWarning, match="swapped nothing: cuBLAS"):
-        assert fk.patch(model) == []

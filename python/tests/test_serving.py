@@ -5,6 +5,7 @@ On the CPU these run at small sizes, which checks the tests themselves and the P
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -85,6 +86,23 @@ def test_the_last_page_of_a_pool_past_4_gib(count):
 
 
 @both_tiers
+def test_the_last_page_of_a_huge_latent_cache(count, precision):
+    q, pages = torch.randn(1, 1, 16, 576, dtype=BF16), torch.randn(count(64 * 576), 64, 576, dtype=BF16)
+    where = {"block_table": torch.tensor([[len(pages) - 1]]), "kv_lens": torch.tensor([64]), "precision": precision}
+    out = fk.mla_attention(q, pages, rank=512, softmax_scale=0.04, **where)
+    assert_close(out.cpu(), fk.mla_attention(q.cpu(), pages[-1:].cpu(), rank=512, softmax_scale=0.04), 1e-2)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-3), (torch.float32, 2e-5)])
+def test_long_rows_of_a_latent_cache_do_not_drift(device, dtype, tolerance):
+    batch, keys = (300, 2**20) if device == "cuda" else (2, 100)  # Each sequence is more than a block's share.
+    q, cache = torch.randn(1, 1, 1, 16, dtype=dtype), 1 + torch.rand(1, keys, 16, dtype=dtype)
+    wanted = (0.1 * q[0].double() @ cache.double().mT).softmax(-1) @ cache[..., :8].double()
+    out = fk.mla_attention(q.repeat(batch, 1, 1, 1), cache.repeat(batch, 1, 1), rank=8, softmax_scale=0.1)
+    assert_close(out, wanted.expand_as(out), tolerance)
+
+
+@both_tiers
 def test_the_far_end_of_mla(count, precision):
     hidden = torch.randn(1, count(1024), 1024, dtype=BF16)
     weights = [torch.randn(shape, dtype=BF16) for shape in [(1024, 64), (64, 512), (64, 512)]]
@@ -128,6 +146,8 @@ def test_more_than_65535_sequences(device, tokens, precision):
     packing = {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds}
     holds(fk.nn.Int8Attention(precision=precision), attention_inputs(batch, tokens), packing, tolerance=1e-3)
     holds(fk.nn.TriangleUpdate(64, 64, precision=precision), [torch.randn(batch, 2, 2, 64, dtype=BF16)])
+    on_latent = partial(fk.mla_attention, rank=16, softmax_scale=0.2, precision=precision)
+    holds(on_latent, [torch.randn(batch, 1, 2, 24, dtype=BF16), torch.randn(batch, tokens, 24, dtype=BF16)])
     layer = fk.MlaProjection(deepseek_weights(), kv_heads=2, v_dim=4, precision=precision)
     holds(lambda x: layer(x, x[..., :4], x[..., 4:8])[1], [torch.randn(batch, tokens, 24, dtype=BF16)])
 
@@ -141,6 +161,8 @@ def ragged_calls(lengths, heads):
     one_each, update = torch.arange(len(lengths) + 1), fk.nn.TriangleUpdate(128, 128).bfloat16()
     pair, weight = torch.randn(1, 2 * heads, 2 * heads, 128, dtype=BF16), torch.randn(128, 128, dtype=BF16)
     first = slice(len(lengths))
+    latent, kv_lens = torch.randn(len(lengths), max(lengths), 576, dtype=BF16), torch.tensor(lengths)
+    absorbed = torch.randn(len(lengths), 1, heads, 576, dtype=BF16)
     return [
         lambda: fk.linear_attention(*x, gate, gate, rule="delta", normalize_qk=True, **states),
         lambda: fk.linear_attention(*x, gate, **states),
@@ -151,6 +173,7 @@ def ragged_calls(lengths, heads):
         lambda: fk.quantize_int8(x[0]),
         lambda: update(pair).detach(),
         lambda: fk.mla_expand(x[0].flatten(1, 2), weight, weight, weight),
+        lambda: fk.mla_attention(absorbed, latent, rank=512, softmax_scale=0.04, kv_lens=kv_lens),
     ]
 
 

@@ -21,7 +21,7 @@ def patch(model: Module, *, precision: Precision | None = None) -> list[str]:
     """Swaps our ops into a transformers model, in place, and returns the names of the layers that now use them.
 
     They are the recurrent layers of the gated delta nets, the KDA models and the Mamba-2 family, the triangle updates
-    of ESMFold, and the KV projection of DeepSeek-V3, which gains only on Hopper and is left alone on other GPUs. The
+    of ESMFold, and the attention of DeepSeek-V2, V3 and the other MLA models, which decodes on the latent cache. The
     parameters and the `state_dict` stay as they are, and other models of the same class are not touched. The
     recurrent layers train on our backward pass. A call that our ops cannot serve, such as one that needs gradients of
     another layer, runs the model's own code. An f32 model needs precision="fast", or autocast, to run on the tensor
@@ -35,7 +35,6 @@ def patch(model: Module, *, precision: Precision | None = None) -> list[str]:
         warnings.warn(
             f"ferrokern.patch swapped nothing: {type(model).__name__} has no layer that it knows", stacklevel=2
         )
-    found = _gaining(found)
     # All are checked before any is swapped, so an error leaves the model as it was.
     for _, _, kind in found:
         _versions.require("transformers", swap.oldest_transformers(kind), f"patching {kind}")
@@ -64,17 +63,6 @@ def _check_model(model: object) -> None:
 
 def _is_swappable(layer: Module) -> bool:
     return type(layer).__name__ in swap.MODELS and type(layer).__module__.startswith("transformers.")
-
-
-def _gaining(found: list[tuple[str, Module, str]]) -> list[tuple[str, Module, str]]:
-    """Leaves out the layers whose own code is as fast on the device where they are, and warns if that is all."""
-    reasons = {}
-    for name, layer, kind in found:
-        no_gain = getattr(swap.MODELS[kind], "no_gain", None)
-        reasons[name] = no_gain and no_gain(next(layer.parameters()).device)
-    if found and all(reasons.values()):
-        warnings.warn(f"ferrokern.patch swapped nothing: {reasons[found[0][0]]}", stacklevel=3)
-    return [entry for entry in found if not reasons[entry[0]]]
 
 
 def _slot(layer: Module) -> str:

@@ -15,9 +15,11 @@ _KNOWN_CLASSES = (
     "torch.nn.modules.linear.Linear",
     "torch.nn.modules.normalization.LayerNorm",
     "transformers.integrations.finegrained_fp8.FP8Linear",
-    "transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3RMSNorm",
     "transformers.models.esm.modeling_esmfold.EsmFoldLinear",
 )
+# Each MLA model has its own copy of one norm, as each gated delta net has of its gated one.
+_MLA_MODELS = ("AXK1", "BailingHybrid", "DeepseekV2", "DeepseekV3", "Glm4MoeLite", "KimiLinear", "MiniCPM3", "Youtu")
+_PLAIN_NORMS = tuple(f"{model}RMSNorm" for model in _MLA_MODELS)
 _FP8_BLOCK = 128
 _FP8_SCALES = (*FLOATS, getattr(torch, "float8_e8m0fnu", None))  # PyTorch has this type from 2.7.
 
@@ -51,11 +53,28 @@ def weights(layer: Any, names: Iterable[str]) -> dict[str, Tensor]:
     return found
 
 
+def float_weight(module: Any, dtype: torch.dtype) -> Tensor:
+    """The weight of a linear layer that has no obstacle, in `dtype`. One in fp8 is multiplied out."""
+    weight: Tensor = module._parameters["weight"]
+    if weight.dtype != torch.float8_e4m3fn:
+        return weight.to(dtype)
+    scale: Tensor = module._parameters["weight_scale_inv"].float()
+    if scale.numel() == 1:
+        return (weight.float() * scale.reshape(())).to(dtype)
+    scaled = weight.to(dtype)
+    row_scales = scale.repeat_interleave(_FP8_BLOCK, 0)[: len(weight)]
+    for block in range(scale.shape[1]):  # In place, which spares a copy in f32.
+        scaled[:, block * _FP8_BLOCK : (block + 1) * _FP8_BLOCK] *= row_scales[:, block, None]
+    return scaled
+
+
 def _call_obstacle(name: str, module: Any) -> str | None:
     kind = type(module)
-    # Each gated delta net has its own copy of one norm.
-    is_gated_norm = kind.__module__.startswith("transformers.models.") and kind.__name__.endswith("RMSNormGated")
-    if not is_gated_norm and f"{kind.__module__}.{kind.__name__}" not in _KNOWN_CLASSES:
+    is_known_norm = kind.__name__.endswith("RMSNormGated") or kind.__name__ in _PLAIN_NORMS
+    if (
+        not (is_known_norm and kind.__module__.startswith("transformers.models."))
+        and f"{kind.__module__}.{kind.__name__}" not in _KNOWN_CLASSES
+    ):
         return f"{name} is a {kind.__module__}.{kind.__name__} (merge any adapter or parametrization)"
     if module._forward_hooks or module._forward_pre_hooks:
         return f"{name} has a hook"

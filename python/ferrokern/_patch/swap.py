@@ -2,7 +2,7 @@
 
 The file of a model, or of a family of them, has `OLDEST_TRANSFORMERS`, and two functions that take the layer and then
 the arguments of its forward: `obstacle` says why our ops cannot serve the call, if they cannot, and `forward` serves
-it, at a precision. If our ops gain nothing on some devices, it also has `no_gain`, which takes a device and says why.
+it, at a precision.
 """
 
 from collections.abc import Callable
@@ -11,18 +11,18 @@ from typing import Any
 
 from ferrokern import _fallback, _versions
 from ferrokern._dispatch import Precision
-from ferrokern._patch import deepseek_v3, esmfold, gated_delta, kda, mamba2
+from ferrokern._patch import esmfold, gated_delta, kda, mamba2, mla
 
 MODELS: dict[str, Any] = {
-    "DeepseekV3Attention": deepseek_v3,
     "EsmFoldTriangleMultiplicativeUpdate": esmfold,
-    **{layer: family for family in (gated_delta, kda, mamba2) for layer in family.LAYERS},
+    **{layer: family for family in (gated_delta, kda, mamba2, mla) for layer in family.LAYERS},
 }
 
 
 def oldest_transformers(kind: str) -> tuple[int, int]:
-    """The oldest release in which a kind of layer can be patched. Qwen3-Next's is older than its family's."""
-    return _versions.TRANSFORMERS if kind == "Qwen3NextGatedDeltaNet" else MODELS[kind].OLDEST_TRANSFORMERS
+    """The oldest release in which a kind of layer can be patched. That of a family's first model is older."""
+    is_first = kind in ("DeepseekV3Attention", "Qwen3NextGatedDeltaNet")
+    return _versions.TRANSFORMERS if is_first else MODELS[kind].OLDEST_TRANSFORMERS
 
 
 @dataclass
