@@ -109,8 +109,8 @@ impl TriangleUpdate {
     /// Reads the layer from named tensors, which may be on any device, and packs it for `device`. This waits for the
     /// GPU. Tensors that the layer does not need are not read.
     ///
-    /// The naming is detected: ours, OpenFold's and ESMFold's, OpenFold's fused one, or Boltz's. Biases are optional.
-    /// C and H are at most 1024.
+    /// The naming is detected: ours, OpenFold's and ESMFold's, OpenFold's fused one, Boltz's or ESMFold2's.
+    /// Biases are optional. C and H are at most 1024.
     pub fn new<'w>(
         device: &Device,
         weights: impl IntoIterator<Item = (impl Into<String>, impl Into<View<'w>>)>,

@@ -8,7 +8,7 @@ use crate::{Error, Result};
 /// The most channels, in the pair and in a and b.
 const MAX_CHANNELS: usize = 1024;
 
-/// The layers' names. Where a and b share one, they are joined in one weight, a first.
+/// The layers' names. Projections and gates that share one are joined in one weight, in the order of these fields.
 struct Naming {
     norms: [&'static str; 2],
     projections: [&'static str; 2],
@@ -40,7 +40,14 @@ const BOLTZ: Naming = Naming {
     output: "p_out",
     output_gate: "g_out",
 };
-const NAMINGS: [Naming; 4] = [OURS, OPENFOLD, OPENFOLD_FUSED, BOLTZ];
+const ESMFOLD2: Naming = Naming {
+    norms: ["norm_start", "norm_mix"],
+    projections: ["proj_bundle"; 2],
+    gates: ["proj_bundle"; 2],
+    output: "proj_emit",
+    output_gate: "proj_gate",
+};
+const NAMINGS: [Naming; 5] = [OURS, OPENFOLD, OPENFOLD_FUSED, BOLTZ, ESMFOLD2];
 
 impl Naming {
     /// The naming with the most weights present, so that a missing one is reported under its right name.
@@ -69,19 +76,17 @@ pub fn find_layer<'w>(weights: &Weights<'_, 'w>, options: &TriangleOptions) -> R
 
     let (norm_in, channels) = norm(naming.norms[0], "C", "[C]")?;
     let (norm_out, hidden) = norm(naming.norms[1], "H", "[H]")?;
-    let both = |[a, b]: [&str; 2]| -> Result<[Affine<'w>; 2]> {
-        if a != b {
-            return Ok([affine(a, "[H, C]", &[hidden, channels])?, affine(b, "[H, C]", &[hidden, channels])?]);
-        }
-        let joined = affine(a, "[2H, C]", &[2 * hidden, channels])?;
-        Ok([0, hidden].map(|first| {
-            let half =
-                |whole: &Weight<'w>| Weight { view: whole.view.narrow(0, first..first + hidden), ..whole.clone() };
-            Affine { weight: half(&joined.weight), bias: joined.bias.as_ref().map(half) }
-        }))
+    let inputs = [naming.projections, naming.gates].concat();
+    let input = |index: usize| -> Result<Affine<'w>> {
+        let sharing = |layers: &[&str]| layers.iter().filter(|&&layer| layer == inputs[index]).count();
+        let parts = sharing(&inputs);
+        let layout = if parts == 1 { "[H, C]".into() } else { format!("[{parts}H, C]") };
+        let joined = affine(inputs[index], &layout, &[parts * hidden, channels])?;
+        let first = sharing(&inputs[..index]) * hidden;
+        let part = |whole: Weight<'w>| Weight { view: whole.view.narrow(0, first..first + hidden), ..whole };
+        Ok(Affine { weight: part(joined.weight), bias: joined.bias.map(part) })
     };
-    let [proj_a, proj_b] = both(naming.projections)?;
-    let [gate_a, gate_b] = both(naming.gates)?;
+    let [proj_a, proj_b, gate_a, gate_b] = [input(0)?, input(1)?, input(2)?, input(3)?];
     let out_proj = affine(naming.output, "[C, H]", &[channels, hidden])?;
     let out_gate = affine(naming.output_gate, "[C, C]", &[channels, channels])?;
 

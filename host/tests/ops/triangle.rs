@@ -148,30 +148,12 @@ fn on_hopper(device: &Device) {
 }
 
 fn every_naming_gives_the_same_bits(device: &Device) {
-    const OURS: [&str; 8] =
-        ["layer_norm_in", "layer_norm_out", "proj_a", "gate_a", "proj_b", "gate_b", "out_proj", "out_gate"];
+    const OURS: &str = "layer_norm_in layer_norm_out proj_a proj_b gate_a gate_b out_proj out_gate";
     let namings = [
-        [
-            "layer_norm_in",
-            "layer_norm_out",
-            "linear_a_p",
-            "linear_a_g",
-            "linear_b_p",
-            "linear_b_g",
-            "linear_z",
-            "linear_g",
-        ],
-        [
-            "layer_norm_in",
-            "layer_norm_out",
-            "linear_ab_p",
-            "linear_ab_g",
-            "linear_ab_p",
-            "linear_ab_g",
-            "linear_z",
-            "linear_g",
-        ],
-        ["norm_in", "norm_out", "p_in", "g_in", "p_in", "g_in", "p_out", "g_out"],
+        "layer_norm_in layer_norm_out linear_a_p linear_b_p linear_a_g linear_b_g linear_z linear_g",
+        "layer_norm_in layer_norm_out linear_ab_p linear_ab_p linear_ab_g linear_ab_g linear_z linear_g",
+        "norm_in norm_out p_in p_in g_in g_in p_out g_out",
+        "norm_start norm_mix proj_bundle proj_bundle proj_bundle proj_bundle proj_emit proj_gate",
     ];
     for_all(device, 4, any_setup(), |device, setup| {
         let lab = Lab::new(device, &setup.for_several_calls());
@@ -179,13 +161,16 @@ fn every_naming_gives_the_same_bits(device: &Device) {
         for naming in namings {
             let mut theirs = Inputs { weights: Vec::new(), ..ours.clone() };
             theirs.options.prefix = "block.".into();
-            for (name, weight) in &ours.weights {
-                let (layer, part) = name.split_once('.').unwrap();
-                let name = format!("block.{}.{part}", naming[OURS.iter().position(|ours| *ours == layer).unwrap()]);
+            let renamed = OURS.split(' ').zip(naming.split(' ')).flat_map(|(our_layer, layer)| {
+                let own =
+                    ours.weights.iter().filter_map(move |(name, weight)| Some((name.strip_prefix(our_layer)?, weight)));
+                own.map(move |(part, weight)| (format!("block.{layer}{part}"), weight))
+            });
+            for (name, weight) in renamed {
                 match theirs.weights.iter_mut().find(|(joined, _)| *joined == name) {
                     Some((_, joined)) => {
                         joined.dtype = DType::F32;
-                        joined.shape[0] = 2 * weight.shape[0];
+                        joined.shape[0] += weight.shape[0];
                         joined.values.extend(&weight.values);
                     }
                     None => theirs.weights.push((name, weight.clone())),
