@@ -68,6 +68,17 @@ class Harness:
         call()
         return (torch.cuda.max_memory_allocated() - before) / 2**20
 
+    def row_with_peaks(self, name: str, wanted: Any, tolerance: float, calls: Mapping[str, Call]) -> None:
+        """A row of times, and a line with each entry's peak memory."""
+        peaks = []
+
+        def timer(call: Call) -> float:
+            peaks.append(f"{self.peak_mebibytes(call):.0f}")
+            return self.micros(call)
+
+        self.row(name, None, wanted, tolerance, calls, timer=timer)
+        print(f"{name}, peak MiB beyond weights and inputs, in the same order: {' | '.join(peaks)}")
+
     def row(
         self,
         name: str,

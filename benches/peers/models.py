@@ -9,7 +9,7 @@ import torch
 
 import ferrokern as fk
 
-from .harness import BF16, Harness
+from .harness import BF16, Call, Harness
 
 TINY = {
     "vocab_size": 64,
@@ -27,9 +27,8 @@ def compare(
 ) -> None:
     patched = copy.deepcopy(model.eval())
     change(patched)
-    harness.row(
-        name, None, call(model), TOLERANCE, {"ferrokern": partial(call, patched), "unpatched": partial(call, model)}
-    )
+    calls: dict[str, Call] = {"ferrokern": partial(call, patched), "unpatched": partial(call, model)}
+    harness.row_with_peaks(name, call(model), TOLERANCE, calls)
 
 
 def prefill(harness: Harness, transformers: Any, config: Any, change: Callable[[Any], object]) -> None:
@@ -64,6 +63,18 @@ def folding(harness: Harness, transformers: Any) -> None:
     compare(harness, f"ESMFold, one block, N{n}", block, fk.patch, autocast(lambda block: block(*inputs)))
 
 
+def pair_layer(harness: Harness, transformers: Any) -> None:
+    """One of ESMFold2's, in bf16 with its norms in f32, as the model is loaded."""
+    config = transformers.EsmFold2Config()
+    layer = transformers.models.esmfold2.modeling_esmfold2.EsmFold2PairUpdateLayer(config)
+    for module in layer.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.to(BF16)
+    n = 5 if harness.dry_run else 768
+    inputs = torch.randn(1, n, n, config.pairwise_hidden_size, dtype=BF16), torch.ones(1, n, n)
+    compare(harness, f"ESMFold2, one pair layer, N{n}", layer, fk.patch, lambda layer: layer(*inputs))
+
+
 def run(harness: Harness) -> None:
     import transformers  # Only this suite needs it.
 
@@ -72,3 +83,4 @@ def run(harness: Harness) -> None:
     prefill(harness, transformers, transformers.Qwen3NextConfig(num_hidden_layers=4, **sizes, **experts), fk.patch)
     prefill(harness, transformers, transformers.DeepseekV3Config(num_hidden_layers=2, **sizes), fk.patch)
     folding(harness, transformers)
+    pair_layer(harness, transformers)

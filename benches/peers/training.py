@@ -76,15 +76,8 @@ def layer_step(harness: Harness, config: Any, batch: int, tokens: int) -> None:
 
     calls: dict[str, Call] = {label: partial(step, layer) for label, layer in layers.items()}
     calls["flash-qla"] = step_on_flash_qla
-    peaks = []
-
-    def timer(call: Call) -> float:
-        peaks.append(f"{harness.peak_mebibytes(call):.0f}")
-        return harness.micros(call)
-
     name = f"qwen3_5, training step of B{batch} S{tokens}"
-    harness.row(name, None, calls["unpatched"]()[0], LAYER_TOLERANCE, calls, timer=timer)
-    print(f"{name}, peak MiB beyond weights and inputs, in the same order: {' | '.join(peaks)}")
+    harness.row_with_peaks(name, calls["unpatched"]()[0], LAYER_TOLERANCE, calls)
 
 
 def run(harness: Harness) -> None:

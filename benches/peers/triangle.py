@@ -55,6 +55,8 @@ def row(harness: Harness, b: int, n: int, c: int, h: int, dtype: torch.dtype, ex
 def run(harness: Harness) -> None:
     for n in harness.sizes([384, 1001, 1024, 2048], 5):
         row(harness, 1, n, 128, 128, BF16)
+    for n, c in harness.sizes([(384, 256), (700, 256), (768, 256), (768, 64), (512, 384)], (5, 256)):
+        row(harness, 1, n, c, c, BF16)
     for b, n, c in harness.sizes(CONTEST, (2, 5, 64)):
         row(harness, b, n, c, 128, F32)
     for shape in harness.sizes([(1, 512, 128, 128), (2, 32, 64, 32)], (1, 5, 8, 8)):

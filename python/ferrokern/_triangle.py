@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from ferrokern import _layers, _native
-from ferrokern._dispatch import Precision, call, define, under_autocast
+from ferrokern import _fallback, _layers, _native, _triangle_layer
+from ferrokern._dispatch import Precision, call, check_choice, define, under_autocast
 
 Direction = Literal["incoming", "outgoing"]
 GateInput = Literal["raw", "normalized"]
@@ -53,11 +53,31 @@ def update(
     return out
 
 
+def update_live(
+    weights: Mapping[str, Tensor],
+    pair: Tensor,
+    mask: Tensor | None,
+    residual: bool,
+    *,
+    direction: Direction,
+    gate_input: GateInput,
+    eps: float,
+    precision: Precision | None,
+) -> Tensor:
+    """The update under these weights as they are now: by our op, or by PyTorch's where derivatives are needed."""
+    if _fallback.derivative_obstacle([pair, mask, *weights.values()]):
+        check_choice("direction", direction, Direction)
+        options = {"incoming": direction == "incoming", "raw_gate": gate_input == "raw", "exact": precision == "exact"}
+        return _triangle_layer.update(weights, pair, mask, residual=residual, eps=eps, **options)
+    layer = _layers.live(weights, direction=direction, gate_input=gate_input, eps=eps, precision=None)
+    return update(layer, pair, mask, residual, precision)
+
+
 class TriangleUpdate(_layers.Snapshot):
     """AlphaFold's triangle multiplicative update, with its weights packed once, on their device.
 
-    `weights` maps names to tensors, as a `state_dict` does, in our naming, OpenFold's, ESMFold's or Boltz's. Only those
-    under `prefix` are read. Any naming but ours needs `direction`.
+    `weights` maps names to tensors, as a `state_dict` does, in our naming, OpenFold's, ESMFold's, Boltz's or
+    ESMFold2's. Only those under `prefix` are read. Any naming but ours needs `direction`.
     """
 
     def __init__(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrokern import _layers, _tracing, _triangle
+from ferrokern import _tracing, _triangle
 from ferrokern._dispatch import Precision, check_layout
 from ferrokern._flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from ferrokern._linear import linear_attention
@@ -273,6 +273,7 @@ def triangle_multiplicative_update(
     """As in `cuequivariance_torch`, but every weight must be given. They are read at each call.
 
     `precision` is ours, or cuEquivariance's: its IEEE and TF32x3 mean `exact`, and its TF32 and "bfloat16" `fast`.
+    Where gradients are needed it runs PyTorch's ops.
     """
     layers = {
         "norm_in": (norm_in_weight, norm_in_bias),
@@ -289,8 +290,12 @@ def triangle_multiplicative_update(
         weights[f"{name}.weight"] = weight
         if bias is not None:
             weights[f"{name}.bias"] = bias
-    layer = _layers.live(weights, direction=direction, gate_input=None, eps=eps, precision=None)
-    return _triangle.update(layer, x, _triangle.broadcast_mask(mask, x), False, _our_precision(precision))
+    options: dict[str, Any] = {
+        "direction": direction,
+        "gate_input": "normalized",
+        "precision": _our_precision(precision),
+    }
+    return _triangle.update_live(weights, x, _triangle.broadcast_mask(mask, x), False, eps=eps, **options)
 
 
 @_tracing.constant  # A compiled graph is traced again when this setting changes.

@@ -1,12 +1,11 @@
 """The ops as modules. Each is called with its op's tensors in order, and holds its options."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ferrokern import _layers, _triangle
+from ferrokern import _triangle, _triangle_layer
 from ferrokern._attention import int8_attention
 from ferrokern._dispatch import Precision, check_choice
 from ferrokern._linear import linear_attention
@@ -49,26 +48,14 @@ class MlaExpand(_WithOptions):
         return mla_expand(hidden, w_down, w_up_k, w_up_v, **{**self._options, **options})
 
 
-# Each of our layers, and what the other namings call it.
-_SYNONYMS = {
-    "layer_norm_in": ["norm_in"],
-    "proj_a": ["linear_a_p", "linear_ab_p", "p_in"],
-    "gate_a": ["linear_a_g", "linear_ab_g", "g_in"],
-    "proj_b": ["linear_b_p", "linear_ab_p", "p_in"],
-    "gate_b": ["linear_b_g", "linear_ab_g", "g_in"],
-    "layer_norm_out": ["norm_out"],
-    "out_proj": ["linear_z", "p_out"],
-    "out_gate": ["linear_g", "g_out"],
-}
-_PARAMETERS = [(f"{layer}.{part}", layer, part) for layer in _SYNONYMS for part in ("weight", "bias")]
-
-
-def _first_present(weights: dict[str, Tensor], layers: Iterable[str]) -> str:
-    return next(layer for layer in layers if f"{layer}.weight" in weights)
+_PARAMETERS = [(f"{layer}.{part}", layer, part) for layer in _triangle_layer.SYNONYMS for part in ("weight", "bias")]
 
 
 class TriangleUpdate(_WithOptions):
-    """`ferrokern.TriangleUpdate`, with parameters in our naming, which it reads at each call. Biases are optional."""
+    """`ferrokern.TriangleUpdate`, with parameters in our naming, which it reads at each call. Biases are optional.
+
+    Where gradients are needed it runs PyTorch's ops, so call it under `torch.no_grad()` for inference.
+    """
 
     def __init__(
         self,
@@ -108,22 +95,16 @@ class TriangleUpdate(_WithOptions):
             precision = precision or layer._options["precision"]
         theirs = layer.state_dict()
         _triangle.TriangleUpdate(theirs, direction=direction, gate_input=gate_input)  # It names what is wrong.
-        sources = {ours: _first_present(theirs, [ours, *others]) for ours, others in _SYNONYMS.items()}
-        norm, hidden_dim = (
-            theirs[f"{sources['layer_norm_in']}.weight"],
-            len(theirs[f"{sources['layer_norm_out']}.weight"]),
-        )
-        gate_input = gate_input or ("raw" if sources["out_proj"] == "out_proj" else "normalized")
-        eps = getattr(layer.get_submodule(sources["layer_norm_in"]), "eps", 1e-5)
-        module = cls(len(norm), hidden_dim, direction or "incoming", gate_input, eps=eps, precision=precision)
+        parts = _triangle_layer.in_our_naming(theirs)
+        sizes = len(parts["layer_norm_in"].weight), len(parts["layer_norm_out"].weight)
+        gate_input = gate_input or ("raw" if parts["out_proj"].source == "out_proj" else "normalized")
+        eps = getattr(layer.get_submodule(parts["layer_norm_in"].source), "eps", 1e-5)
+        module = cls(*sizes, direction or "incoming", gate_input, eps=eps, precision=precision)
 
         state: dict[str, Tensor] = {}
-        for ours, source in sources.items():
-            weight = theirs[f"{source}.weight"]
-            bias = theirs.get(f"{source}.bias", weight.new_zeros(len(weight)))
-            # A joined weight has a's rows first.
-            rows = {"_a": slice(hidden_dim), "_b": slice(-hidden_dim, None)}.get(ours[-2:], slice(None))
-            state |= {f"{ours}.weight": weight[rows].clone(), f"{ours}.bias": bias[rows].clone()}
+        for name, (_, weight, bias) in parts.items():
+            state[f"{name}.weight"] = weight.clone()
+            state[f"{name}.bias"] = weight.new_zeros(len(weight)) if bias is None else bias.clone()
         module.load_state_dict(state, assign=True)
         return module
 
@@ -140,5 +121,4 @@ class TriangleUpdate(_WithOptions):
         return weights
 
     def forward(self, pair: Tensor, mask: Tensor | None = None, *, residual: bool = False) -> Tensor:
-        layer = _layers.live(self._weights(), eps=self.layer_norm_in.eps, **self._options)
-        return _triangle.update(layer, pair, mask, residual, self._options["precision"])
+        return _triangle.update_live(self._weights(), pair, mask, residual, eps=self.layer_norm_in.eps, **self._options)

@@ -133,7 +133,7 @@ def triangle():
 
 
 def triangle_module():
-    return fk.nn.TriangleUpdate(8, 4), pairs
+    return fk.nn.TriangleUpdate(8, 4).requires_grad_(False), pairs
 
 
 def triangle_function():
@@ -217,7 +217,7 @@ def test_compile_traces_it_whole(device, case):
 
 def test_compile_takes_symbolic_numbers_with_gradients_on(device):
     torch.compiler.reset()
-    weights = {name.replace(".", "_"): torch.nn.Parameter(weight) for name, weight in boltz_weights().items()}
+    weights = {name.replace(".", "_"): weight for name, weight in boltz_weights().items()}
     (append_to, make), (pair, _) = append(), pairs(5)
     inputs, new, *cache = linear_inputs(1, 5), *make(5)
 
@@ -258,12 +258,12 @@ def test_autocast_makes_fast_the_default(device, case):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("case", [mla, projection, triangle_module])
+@pytest.mark.parametrize("case", [mla, projection, triangle])
 def test_a_backward_pass_raises(device, case, compiled):
     torch.compiler.reset()
     run, make = case()
     inputs = make(5)
-    inputs[0].requires_grad_(case is not triangle_module)
+    inputs[0].requires_grad_()
     out = tree_leaves(torch.compile(run, fullgraph=True, backend="aot_eager", disable=not compiled)(*inputs))[0]
     out += 1
     with pytest.raises(NotImplementedError, match="no backward pass"):
@@ -274,8 +274,6 @@ def of_one_float(case):
     """The case as a function from its first float input to the sum of its last float output, and that input."""
     run, make = case()
     inputs = make(5)
-    if isinstance(run, torch.nn.Module):
-        run.requires_grad_(False)
     # A pool's last output is the pool itself, which depends on k, and not on q.
     position = 1 if case is pool else next(i for i, x in enumerate(inputs) if x.is_floating_point())
 
@@ -292,7 +290,13 @@ def dual_call(function, x):
         return function(forward_ad.make_dual(x.contiguous(), torch.ones(x.shape, dtype=x.dtype)))
 
 
-@every_op
+# The triangle module and cuEquivariance's function turn to PyTorch's ops for derivatives: see test_folding.py.
+every_op_without_a_fallback = pytest.mark.parametrize(
+    "case", [case for case in CAPTURED if case is not triangle_module]
+)
+
+
+@every_op_without_a_fallback
 @pytest.mark.parametrize(
     "differentiate",
     [
@@ -308,7 +312,7 @@ def test_every_kind_of_derivative_raises(device, case, differentiate):
         differentiate(*of_one_float(case))
 
 
-@every_op
+@every_op_without_a_fallback
 @pytest.mark.parametrize(
     "trace",
     [
@@ -344,7 +348,7 @@ def test_an_op_that_is_called_directly_has_no_derivatives(device):
 
 
 def test_derivatives_that_avoid_our_ops_work(device):
-    module = fk.nn.TriangleUpdate(8, 4)
+    module, _ = triangle()
     pair = torch.randn(5, 5, 8)
     factor = torch.tensor(2.0)
 

@@ -26,7 +26,7 @@ def test_modules_pass_their_options_on(device):
     assert torch.equal(fk.nn.Int8Attention(window=2)(*inputs), fk.int8_attention(*inputs, window=2))
 
 
-def test_the_triangle_module_follows_its_weights(device):
+def test_the_triangle_module_follows_its_weights(device, no_grad):
     module, pair = fk.nn.TriangleUpdate(8, 4), torch.randn(2, 5, 5, 8)
 
     def assert_current(module):
@@ -34,8 +34,7 @@ def test_the_triangle_module_follows_its_weights(device):
 
     assert len(module.state_dict()) == 16
     assert_current(module)
-    with torch.no_grad():
-        module.gate_b.bias += 1
+    module.gate_b.bias += 1
     assert_current(module)
     module.out_proj.weight = torch.nn.Parameter(torch.randn(8, 4))
     assert_current(module)
@@ -49,7 +48,7 @@ def test_the_triangle_module_follows_its_weights(device):
         assert_current(module)
 
 
-def test_the_triangle_modules_biases_are_optional(device):
+def test_the_triangle_modules_biases_are_optional(device, no_grad):
     module = fk.nn.TriangleUpdate(8, 4)
     pair = torch.randn(2, 5, 5, 8)
     module.proj_a = torch.nn.Linear(8, 4, bias=False)
@@ -85,14 +84,14 @@ def test_a_saved_graph_never_takes_another_layers_weights(device):
         graph(pair)
 
 
-def test_from_module_keeps_the_options_of_our_own(device):
+def test_from_module_keeps_the_options_of_our_own(device, no_grad):
     module, pair = fk.nn.TriangleUpdate(8, 4, "outgoing", "normalized", eps=0.1), torch.randn(5, 5, 8)
     assert torch.equal(fk.nn.TriangleUpdate.from_module(module)(pair), module(pair))
     with pytest.raises(ValueError, match="direction is 'out', but must be incoming or outgoing"):
         fk.nn.TriangleUpdate(8, 4, "out")
 
 
-def test_from_module_reads_joined_weights_without_biases(device):
+def test_from_module_reads_joined_weights_without_biases(device, no_grad):
     weights, layer = boltz_weights(), torch.nn.ModuleDict()
     for name, weight in weights.items():
         layer[name.removesuffix(".weight")] = torch.nn.ParameterDict({"weight": weight})

@@ -14,6 +14,8 @@ from plain import assert_close, attention_inputs, boltz_weights, deepseek_weight
 
 import ferrokern as fk
 
+pytestmark = pytest.mark.usefixtures("no_grad")
+
 BF16 = torch.bfloat16
 both_tiers = pytest.mark.parametrize("precision", ["fast", "exact"])
 
@@ -159,6 +161,7 @@ def ragged_calls(lengths, heads):
     states = {"initial_state": torch.randn(len(lengths), heads, 128, 128), "return_state": True, "cu_seqlens": bounds}
     (q, k, v), scale = codes(3, 1, tokens, heads, 128), 0.02 * torch.rand(1, tokens, heads)
     one_each, update = torch.arange(len(lengths) + 1), fk.nn.TriangleUpdate(128, 128).bfloat16()
+    update.requires_grad_(False)  # Other threads have their own `no_grad`.
     pair, weight = torch.randn(1, 2 * heads, 2 * heads, 128, dtype=BF16), torch.randn(128, 128, dtype=BF16)
     first = slice(len(lengths))
     latent, kv_lens = torch.randn(len(lengths), max(lengths), 576, dtype=BF16), torch.tensor(lengths)
@@ -171,7 +174,7 @@ def ragged_calls(lengths, heads):
             q[:, first], k, v, scale[:, first], scale, scale, cu_seqlens_q=one_each, cu_seqlens_k=bounds
         ),
         lambda: fk.quantize_int8(x[0]),
-        lambda: update(pair).detach(),
+        lambda: update(pair),
         lambda: fk.mla_expand(x[0].flatten(1, 2), weight, weight, weight),
         lambda: fk.mla_attention(absorbed, latent, rank=512, softmax_scale=0.04, kv_lens=kv_lens),
     ]

@@ -1,4 +1,4 @@
-"""Swaps our ops into the layers of a Hugging Face transformers model."""
+"""Swaps our ops into the layers of a transformers model, or of a folding model."""
 
 import uuid
 import warnings
@@ -9,20 +9,20 @@ from torch.nn import Module
 
 from ferrokern import _versions
 from ferrokern._dispatch import Precision, check_choice
-from ferrokern._patch import old_pickles, swap
+from ferrokern._patch import folding, old_pickles, swap
 from ferrokern._patch.old_pickles import _deepseek_forward, _esmfold_forward, _qwen3_next_forward
-from ferrokern._patch.submodules import is_class_forward
+from ferrokern._patch.submodules import is_class_forward, package_of
 
 # Pickles name these functions, and look for the older ones in this module.
 _FORWARDS = (swap.forward, _deepseek_forward, _esmfold_forward, _qwen3_next_forward)
 
 
 def patch(model: Module, *, precision: Precision | None = None) -> list[str]:
-    """Swaps our ops into a transformers model, in place, and returns the names of the layers that now use them.
+    """Swaps our ops into a model, in place, and returns the names of the layers that now use them.
 
-    They are the recurrent layers of the gated delta nets, the KDA models and the Mamba-2 family, the triangle updates
-    of ESMFold, and the attention of DeepSeek-V2, V3 and the other MLA models, which decodes on the latent cache. The
-    parameters and the `state_dict` stay as they are, and other models of the same class are not touched. The
+    In transformers they are the recurrent layers of the gated delta nets, the KDA models and the Mamba-2 family, and
+    the attention of the MLA models. In ESMFold, ESMFold2, Boltz, OpenFold and Protenix they are the triangle updates.
+    The parameters and the `state_dict` stay as they are, and other models of the same class are not touched. The
     recurrent layers train on our backward pass. A call that our ops cannot serve, such as one that needs gradients of
     another layer, runs the model's own code. An f32 model needs precision="fast", or autocast, to run on the tensor
     cores.
@@ -36,8 +36,9 @@ def patch(model: Module, *, precision: Precision | None = None) -> list[str]:
             f"ferrokern.patch swapped nothing: {type(model).__name__} has no layer that it knows", stacklevel=2
         )
     # All are checked before any is swapped, so an error leaves the model as it was.
-    for _, _, kind in found:
-        _versions.require("transformers", swap.oldest_transformers(kind), f"patching {kind}")
+    for _, layer, kind in found:
+        if package_of(layer) == "transformers":
+            _versions.require("transformers", swap.oldest_transformers(kind), f"patching {kind}")
 
     warning_key = uuid.uuid4().hex
     for _, layer, kind in found:
@@ -62,7 +63,8 @@ def _check_model(model: object) -> None:
 
 
 def _is_swappable(layer: Module) -> bool:
-    return type(layer).__name__ in swap.MODELS and type(layer).__module__.startswith("transformers.")
+    family = swap.MODELS.get(type(layer).__name__)
+    return family is not None and (package_of(layer) == "transformers" or (family is folding and folding.knows(layer)))
 
 
 def _slot(layer: Module) -> str:

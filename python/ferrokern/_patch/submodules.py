@@ -15,13 +15,20 @@ _KNOWN_CLASSES = (
     "torch.nn.modules.linear.Linear",
     "torch.nn.modules.normalization.LayerNorm",
     "transformers.integrations.finegrained_fp8.FP8Linear",
-    "transformers.models.esm.modeling_esmfold.EsmFoldLinear",
 )
-# Each MLA model has its own copy of one norm, as each gated delta net has of its gated one.
+# The models' own copies of the plain layers. A class of such a name counts only if it is from the layer's package.
 _MLA_MODELS = ("AXK1", "BailingHybrid", "DeepseekV2", "DeepseekV3", "Glm4MoeLite", "KimiLinear", "MiniCPM3", "Youtu")
-_PLAIN_NORMS = tuple(f"{model}RMSNorm" for model in _MLA_MODELS)
+_OWN_CLASSES = (
+    *("EsmFoldLinear", "Linear", "OpenfoldLinear"),
+    *("EsmFold2LayerNorm", "FusedLayerNorm", "LayerNorm", "OpenFoldLayerNorm"),
+    *[f"{model}RMSNorm" for model in _MLA_MODELS],
+)
 _FP8_BLOCK = 128
 _FP8_SCALES = (*FLOATS, getattr(torch, "float8_e8m0fnu", None))  # PyTorch has this type from 2.7.
+
+
+def package_of(module: Any) -> str:
+    return type(module).__module__.partition(".")[0]
 
 
 def is_class_forward(forward: Any, module: Any) -> bool:
@@ -35,7 +42,7 @@ def obstacle(layer: Any, names: Iterable[str], device: torch.device, *, takes_fp
         return "there is a global module hook"
     for name in names:
         module = layer._modules[name]
-        if reason := _call_obstacle(name, module) or _weights_obstacle(name, module, device, takes_fp8):
+        if reason := _call_obstacle(name, module, layer) or _weights_obstacle(name, module, device, takes_fp8):
             return reason
     return None
 
@@ -68,11 +75,12 @@ def float_weight(module: Any, dtype: torch.dtype) -> Tensor:
     return scaled
 
 
-def _call_obstacle(name: str, module: Any) -> str | None:
+def _call_obstacle(name: str, module: Any, layer: Any) -> str | None:
     kind = type(module)
-    is_known_norm = kind.__name__.endswith("RMSNormGated") or kind.__name__ in _PLAIN_NORMS
+    # Each gated delta net has its own copy of one gated norm.
+    is_own = kind.__name__.endswith("RMSNormGated") or kind.__name__ in _OWN_CLASSES
     if (
-        not (is_known_norm and kind.__module__.startswith("transformers.models."))
+        not (is_own and package_of(module) == package_of(layer))
         and f"{kind.__module__}.{kind.__name__}" not in _KNOWN_CLASSES
     ):
         return f"{name} is a {kind.__module__}.{kind.__name__} (merge any adapter or parametrization)"
@@ -97,7 +105,7 @@ def _weights_obstacle(name: str, module: Any, device: torch.device, takes_fp8: b
         return None
     weight = module._parameters.get("weight")
     bias = module._parameters.get("bias")
-    if weight is None or "bias" in module.__dict__:
+    if weight is None or module.__dict__.get("bias") is not None:
         return f"the weights of {name} are not its parameters"
     if bias is not None and (reason := tensor_obstacle(f"{name}.bias", bias, device)):
         return reason

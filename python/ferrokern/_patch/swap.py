@@ -11,11 +11,10 @@ from typing import Any
 
 from ferrokern import _fallback, _versions
 from ferrokern._dispatch import Precision
-from ferrokern._patch import esmfold, gated_delta, kda, mamba2, mla
+from ferrokern._patch import folding, gated_delta, kda, mamba2, mla
 
 MODELS: dict[str, Any] = {
-    "EsmFoldTriangleMultiplicativeUpdate": esmfold,
-    **{layer: family for family in (gated_delta, kda, mamba2, mla) for layer in family.LAYERS},
+    layer: family for family in (folding, gated_delta, kda, mamba2, mla) for layer in family.LAYERS
 }
 
 
