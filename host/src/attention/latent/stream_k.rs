@@ -39,7 +39,9 @@ impl Schedule {
 
         let longest = longest_split(call);
         let fewest_teams = if keys > longest { tiles.saturating_mul(keys) / longest } else { 0 };
-        let teams = suited.unwrap_or(resident_teams).max(fewest_teams).min(most_shares);
+        let one_wave = suited.unwrap_or(resident_teams);
+        let teams = if fewest_teams > one_wave { fewest_teams.next_multiple_of(resident_teams) } else { one_wave };
+        let teams = teams.min(most_shares);
         Ok(Self { stream_k, teams, may_divide: teams > 1 && keys > stream_k.unit_keys as usize })
     }
 }

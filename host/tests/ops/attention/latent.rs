@@ -1,6 +1,6 @@
 //! Attention on MLA's latent cache.
 
-use ferrokern::{DType, Device, MlaAttention, Precision, Tier};
+use ferrokern::{DType, Device, MlaAttention, Tier};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -143,8 +143,7 @@ fn drifting_keys_in_splits(device: &Device) {
 fn many_ragged_sequences(device: &Device) {
     let lengths = vec((Just(1), prop_oneof![8 => length(20), 1 => size(600)]), 30..70);
     for_all(device, 3, (any::<u64>(), select(&[1, 7, 60][..]), lengths), |device, (seed, multiprocessors, lengths)| {
-        let precision = Some(Precision::Exact);
-        let setup = Setup { seed, multiprocessors, precision, needs: None, ..Setup::plain(DType::F32) };
+        let setup = Setup { seed, multiprocessors, ceiling: Tier::General, ..Setup::plain(DType::F32) };
         holds(device, case((setup, lengths, [1, 1, 5, 3], paged(16))));
     });
 }

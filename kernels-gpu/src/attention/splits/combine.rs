@@ -45,7 +45,7 @@ impl CombineParams {
 
 kernel! {
     /// Its warps take the tasks in turn.
-    pub static ATTENTION_COMBINE: Ampere<(), CombineParams> = combine;
+    pub static ATTENTION_COMBINE: General<(), CombineParams> = combine;
 }
 
 struct Shared;
