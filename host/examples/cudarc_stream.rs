@@ -1,4 +1,4 @@
-//! Runs an op on memory and a stream that cudarc owns, as candle and mistral.rs would. It needs a GPU.
+//! Runs an op on memory and a stream that cudarc owns, as an engine would. It needs a GPU.
 //!
 //! `cargo run --release --example cudarc_stream`
 

@@ -1,5 +1,5 @@
 //! The ops' parameters as data, from which the command makes its flags and Python its schemas, and the way in which Python
-//! launches them. It is no part of the interface.
+//! and candle launch them. It is no part of the interface.
 
 pub use crate::op::{Framework, launch_in};
 use crate::{DType, Error, Result, StatePool, View, ViewMut};

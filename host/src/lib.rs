@@ -39,6 +39,8 @@ pub mod bindings;
 mod check;
 #[cfg(test)]
 mod conformance;
+#[cfg(feature = "cust")]
+mod cust_interop;
 mod device;
 mod error;
 mod linear;

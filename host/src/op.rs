@@ -101,10 +101,17 @@ pub trait Op: Definition {
         let checked = self.check()?;
         let call = Call::new(&checked, device, outputs)?;
         checked.check_indices()?;
-        let mut workspace = Tensor::empty(device, DType::U8, &[call.plan(UNALLOCATED)?.workspace_bytes()])?;
-        // SAFETY: everything stays borrowed until the wait, which follows even a launch that failed half way.
-        let launched = unsafe { call.launch(&workspace.view_mut(), std::ptr::null_mut()) };
-        launched.and(if let Backend::Cuda(gpu) = device.backend { gpu.synchronize() } else { Ok(()) })
+        // SAFETY: null is the default stream.
+        unsafe { call.run(std::ptr::null_mut()) }
+    }
+
+    /// Runs the op into the caller's outputs on a stream of `cust`'s, after that stream's earlier work, and waits for it.
+    /// Indices in GPU memory are not checked, as in [`launch`](Self::launch).
+    #[cfg(feature = "cust")]
+    fn run_on(&self, device: &Device, outputs: &mut [ViewMut], stream: &cust::stream::Stream) -> Result<()> {
+        crate::cust_interop::check_is_gpu(device)?;
+        // SAFETY: the borrow keeps the stream alive. The driver refuses one of another context.
+        unsafe { Call::new(&self.check()?, device, outputs)?.run(stream.as_inner().cast()) }
     }
 
     /// Starts the op on `stream`, a `CUstream`, and returns without waiting for the GPU or reading from it.
@@ -236,6 +243,19 @@ impl<'c, C: Dispatch> Call<'c, C> {
             self.op.plan(&self.outputs, &mut planner)?;
         }
         Ok(planner.finish())
+    }
+
+    /// Launches with a workspace of its own, and waits.
+    ///
+    /// # Safety
+    /// `stream` must be null or alive. On the `cpu` back end, the indices must have been checked.
+    unsafe fn run(&self, stream: *mut c_void) -> Result<()> {
+        let mut workspace = Tensor::empty(self.device, DType::U8, &[self.plan(UNALLOCATED)?.workspace_bytes()])?;
+        // SAFETY: everything stays borrowed until the wait, which follows even a launch that failed half way.
+        unsafe {
+            let launched = self.launch(&workspace.view_mut(), stream);
+            launched.and(if let Backend::Cuda(gpu) = self.device.backend { gpu.wait_for(stream) } else { Ok(()) })
+        }
     }
 
     /// # Safety

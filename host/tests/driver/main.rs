@@ -1,6 +1,6 @@
 //! How the `cuda` back end uses the driver, and how it takes its failures. The driver is a mock, so no kernel runs.
 
-#![cfg(all(target_os = "linux", feature = "dynamic-driver"))]
+#![cfg(target_os = "linux")]
 
 use std::path::Path;
 use std::process::Command;
@@ -13,6 +13,9 @@ use libloading::Library;
 // It is built as a library of its own. This only shows it to the formatter.
 #[cfg(false)]
 mod mock;
+
+#[cfg(feature = "cust")]
+mod with_cust;
 
 struct Mock(Library);
 
@@ -185,5 +188,7 @@ fn the_driver_is_used_by_its_rules() {
     foreign_memory_never_reaches_a_kernel(&mock, &gpus);
     a_failure_is_typed_and_the_next_call_works(&mock, &gpus[0]);
     a_tensor_may_be_dropped_during_a_capture(&mock, &gpus[0]);
+    #[cfg(feature = "cust")]
+    with_cust::its_buffers_and_streams_are_taken_safely(&mock, &gpus);
     launches_overlap_only_on_hopper_with_a_driver_that_captures_them(&mock, &gpus);
 }

@@ -59,6 +59,12 @@ pub static LAUNCHES: AtomicI32 = AtomicI32::new(0);
 /// Those that may start before the earlier kernel ends.
 #[unsafe(no_mangle)]
 pub static EARLY_LAUNCHES: AtomicI32 = AtomicI32::new(0);
+/// The stream of the latest launch.
+#[unsafe(no_mangle)]
+pub static LAUNCHED_ON: AtomicI32 = AtomicI32::new(0);
+/// The stream of the latest wait.
+#[unsafe(no_mangle)]
+pub static WAITED_FOR: AtomicI32 = AtomicI32::new(0);
 /// Calls that wait for the GPU, or allocate.
 #[unsafe(no_mangle)]
 pub static STALLS: AtomicI32 = AtomicI32::new(0);
@@ -162,7 +168,10 @@ driver! {
         stall()
     }
     cuMemcpyDtoH_v2(to: *mut u8, from: *const u8, bytes: usize) { cuMemcpyHtoD_v2(to, from, bytes) }
-    cuStreamSynchronize(_: usize) { stall() }
+    cuStreamSynchronize(stream: usize) {
+        WAITED_FOR.store(stream as i32, Relaxed);
+        stall()
+    }
     cuThreadExchangeStreamCaptureMode(mode: *mut u32) { answer(mode, CAPTURE_MODE.replace(*mode)) }
     cuStreamIsCapturing(_: usize, status: *mut u32) { answer(status, 0) }
     cuPointerGetAttributes(count: u32, attributes: *const u32, answers: *const *mut usize, address: usize) {
@@ -203,6 +212,7 @@ driver! {
     }
     cuLaunchKernelEx(config: &LaunchConfig, function: &Function) {
         LAUNCHES.fetch_add(1, Relaxed);
+        LAUNCHED_ON.store(config.stream as i32, Relaxed);
         EARLY_LAUNCHES.fetch_add(config.attribute_count as i32, Relaxed);
         let fits = config.grid[0] > 0
             && (1..=1024).contains(&config.block[0])

@@ -7,6 +7,9 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::fmt;
+use std::sync::{LazyLock, OnceLock};
+
+use libloading::Library;
 
 use super::launch::LaunchConfig;
 use crate::{Error, Result};
@@ -61,12 +64,7 @@ pub fn failure(action: &str, status: impl fmt::Display) -> Error {
 ///
 /// # Safety
 /// `F` must be the function's type.
-#[cfg(feature = "dynamic-driver")]
 unsafe fn find<F: Copy>(name: &str) -> Option<F> {
-    use std::sync::LazyLock;
-
-    use libloading::Library;
-
     const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
     // SAFETY: loading the driver runs only its own initializers.
     static DRIVER: LazyLock<Option<Library>> = LazyLock::new(|| unsafe { Library::new(LIBRARY) }.ok());
@@ -79,22 +77,11 @@ macro_rules! functions {
         /// # Safety
         /// The caller must keep the contract that `cuda.h` gives this function.
         pub unsafe fn $name($($argument: $type),*) -> Status {
-            #[cfg(feature = "dynamic-driver")]
-            let real = {
-                type Function = unsafe extern "C" fn($($type),*) -> Status;
-                static FOUND: std::sync::OnceLock<Option<Function>> = std::sync::OnceLock::new();
-                // SAFETY: this is the function's type in `cuda.h`.
-                let Some(real) = FOUND.get_or_init(|| unsafe { find(stringify!($name)) }) else {
-                    return Status::NO_DEVICE;
-                };
-                real
-            };
-            #[cfg(not(feature = "dynamic-driver"))]
-            let real = {
-                unsafe extern "C" {
-                    fn $name($($argument: $type),*) -> Status;
-                }
-                $name
+            type Function = unsafe extern "C" fn($($type),*) -> Status;
+            static FOUND: OnceLock<Option<Function>> = OnceLock::new();
+            // SAFETY: this is the function's type in `cuda.h`.
+            let Some(real) = FOUND.get_or_init(|| unsafe { find(stringify!($name)) }) else {
+                return Status::NO_DEVICE;
             };
             // SAFETY: the caller keeps the function's contract.
             unsafe { real($($argument),*) }

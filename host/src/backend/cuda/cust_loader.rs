@@ -1,6 +1,7 @@
-//! Loads a kernel with Rust-CUDA's `cust`. Nothing else calls that crate.
+//! Loads a kernel with Rust-CUDA's `cust`.
 //!
-//! It needs `dynamic-driver`: only the symbols that are defined here can keep a newer status from `cust`'s enum.
+//! The three driver symbols that it calls are defined here. So no program needs to link `libcuda`, and no newer status
+//! reaches `cust`'s enum.
 
 #![allow(non_snake_case)]
 

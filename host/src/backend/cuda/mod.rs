@@ -1,7 +1,7 @@
 //! Executes a plan on a GPU, through the driver API.
 
 mod api;
-#[cfg(feature = "dynamic-driver")]
+#[cfg(feature = "cust")]
 mod cust_loader;
 mod launch;
 mod memory;
@@ -10,13 +10,10 @@ mod modules;
 pub use memory::Allocation;
 
 use std::collections::HashMap;
+use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError, RwLock};
 use std::time::Duration;
-
-// Where a toolkit is installed, naming `cust` is what links `libcuda`.
-#[cfg(not(feature = "dynamic-driver"))]
-use cust as _;
 
 use self::api::{Handle, Status, check};
 use crate::properties::Properties;
@@ -168,9 +165,16 @@ impl Gpu {
 
     /// Waits for the default stream.
     pub fn synchronize(&self) -> Result<()> {
-        let _restore = self.enter()?;
         // SAFETY: null names the default stream of the current context.
-        check("waiting for the GPU", unsafe { api::cuStreamSynchronize(null_mut()) })
+        unsafe { self.wait_for(null_mut()) }
+    }
+
+    /// # Safety
+    /// `stream` must be null or alive.
+    pub unsafe fn wait_for(&self, stream: *mut c_void) -> Result<()> {
+        let _restore = self.enter()?;
+        // SAFETY: the caller vouches for the stream.
+        check("waiting for the GPU", unsafe { api::cuStreamSynchronize(stream) })
     }
 
     pub fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {

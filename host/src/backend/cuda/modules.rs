@@ -60,9 +60,9 @@ fn load(info: &KernelInfo, is_hopper: bool) -> Result<Handle> {
         ptx = ptx.replace("// griddepcontrol", "griddepcontrol").replace("// barrier.cluster", "barrier.cluster");
     }
     let ptx = CString::new(ptx).map_err(|error| failure(&action, error))?;
-    #[cfg(feature = "dynamic-driver")]
+    #[cfg(feature = "cust")]
     let loaded = super::cust_loader::load(&ptx, kernel);
-    #[cfg(not(feature = "dynamic-driver"))]
+    #[cfg(not(feature = "cust"))]
     let loaded = None;
     let function = loaded.map_or_else(|| load_with_log(&action, &ptx, kernel), Ok)?;
     // SAFETY: the function is alive.
