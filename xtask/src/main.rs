@@ -5,6 +5,7 @@ mod compiler;
 mod family;
 mod ptx;
 mod ptxas;
+mod wheels;
 
 use std::path::{Path, PathBuf};
 
@@ -28,6 +29,15 @@ enum Task {
         #[arg(default_value = "target/bundle")]
         folder: PathBuf,
     },
+    /// Builds the Python wheels: manylinux_2_28 for x86-64 and aarch64, and Windows for x86-64.
+    Wheels {
+        /// The folder to put them in.
+        #[arg(long, default_value = "target/wheels")]
+        out: PathBuf,
+        /// The platforms to build for. The default is all.
+        #[arg(value_enum)]
+        platforms: Vec<wheels::Platform>,
+    },
 }
 
 fn root() -> &'static Path {
@@ -42,5 +52,6 @@ fn main() -> anyhow::Result<()> {
             None => ptx::build(),
         },
         Task::Bundle { folder } => bundle::gather(&std::path::absolute(folder)?),
+        Task::Wheels { out, platforms } => wheels::build(&platforms, &std::path::absolute(out)?),
     }
 }

@@ -26,7 +26,7 @@ pub struct SequenceSplit {
     /// `[boundaries, H, K, V]`, with a pool whose first segments are included: the initial state, at the sequence's first boundary. The last segment may
     /// overwrite the slot before the first has read it.
     pub saved: Tensor<4>,
-    /// If another launch takes the short sequences, the numbers of the segments of the others, and then [`NO_SEGMENT`].
+    /// If another launch takes the short sequences, the numbers of the segments of the others, and then `NO_SEGMENT`.
     pub scheduled: Tensor<1>,
     /// What this launch does about the first segments of the sequences that are split.
     pub first_segments: FirstSegments,

@@ -6,7 +6,7 @@
 use super::{Acc, Frag, Origin, Tile, Warpgroup};
 use crate::arch::{Half, fence_async_proxy, lane_id, sync_warp, tma_store_commit, tma_store_wait};
 
-/// Rows in the panels of a map that an [`Epilogue`] stores to.
+/// Rows in the panels of a map that an `Epilogue` stores to.
 pub const EPILOGUE_ROWS: u32 = 16;
 
 /// A warp's double buffer: it writes one panel while TMA stores the other.

@@ -59,7 +59,7 @@ pub struct PackLayer {
     pub columns: u32,
     /// Each packed row is padded with zeros to this length, by less than 32.
     pub padded_columns: u32,
-    /// Orders the rows for a result that is stored so many channels at a time: see [`output_channel`]. 2 keeps them.
+    /// Orders the rows for a result that is stored so many channels at a time: see `output_channel`. 2 keeps them.
     pub per_chunk: u32,
     /// Multiplies the weight and the bias.
     pub factor: f32,

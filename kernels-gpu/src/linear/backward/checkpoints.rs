@@ -31,7 +31,7 @@ pub struct Checkpoints {
     pub boundaries: u32,
     /// `[B, S, H, 64]`.
     pub inverses: Tensor<4>,
-    /// `[B, S, H]`: each chunk's [`Note`], at its first token.
+    /// `[B, S, H]`: each chunk's `Note`, at its first token.
     pub notes: AnyTensor<3>,
 }
 
