@@ -95,7 +95,23 @@ fn linear(rule: Rule, dtype: DType, [b, s, h, d]: [usize; 4]) -> Row {
     })
 }
 
-/// Its floor assumes three passes, with a, b and m in 16 bits between them.
+/// The backward pass alone. It reads the inputs and one gradient, and writes the inputs' gradients.
+fn backward(rule: Rule, [b, s, h, d]: [usize; 4]) -> Row {
+    let work = [b * s * h * (14 * d + 16), 12 * b * s * h * d * d];
+    Row::new("linear-backward", format!("{rule} {BF16} B{b} S{s} H{h} D{d}"), work, move |device| {
+        let bound = (d as f64).sqrt().recip();
+        let head = || random(device, BF16, &[b, s, h, d], [-bound, bound]);
+        let gate = || random(device, F32, &[b, s, h], [0.9, 1.0]);
+        let [q, k, v, grad_out, gate, beta] = [head()?, head()?, head()?, head()?, gate()?, gate()?];
+        Ok(move |device: &Device, launches| {
+            let mut op = LinearAttentionBackward::new(&q, &k, &v, &gate, &grad_out);
+            op.rule = rule;
+            op.beta = Some(beta.view());
+            time(device, &op, launches)
+        })
+    })
+}
+
 /// The delta rule with a gate for each key channel.
 fn kda([b, s, h, d]: [usize; 4]) -> Row {
     let work = [b * s * h * (12 * d + 4), 6 * b * s * h * d * d];
@@ -134,6 +150,7 @@ fn mixer([b, s]: [usize; 2]) -> Row {
     })
 }
 
+/// Its floor assumes three passes, with a, b and m in 16 bits between them.
 fn triangle(dtype: DType, [b, n, c, h]: [usize; 4]) -> Row {
     let work = [3 * c * dtype.size() + 12 * h, 2 * (5 * c * h + c * c + n * h)].map(|each| b * n * n * each);
     Row::new("triangle", format!("{dtype} B{b} N{n} C{c} H{h}"), work, move |device| {
@@ -174,6 +191,20 @@ fn attention(name: &'static str, dtype: DType, [b, sq, sk, h, hk, d]: [usize; 6]
             op.out_dtype = dtype;
             op.block_table = paged.then(|| table.view());
             op.kv_lens = paged.then(|| lengths.view());
+            time(device, &op, launches)
+        })
+    })
+}
+
+/// Causal, with every pass that quantizes.
+fn floats([b, s, h, hk, d]: [usize; 5]) -> Row {
+    let work = [4 * b * s * (h + hk) * d, 3 * b * h * s * (s + 1) / 2 * d];
+    Row::new("attention-floats", format!("{BF16} B{b} S{s} H{h}/{hk} D{d}"), work, move |device| {
+        let draw = |heads| random(device, BF16, &[b, s, heads, d], [-1.0, 1.0]);
+        let [q, k, v] = [draw(h)?, draw(hk)?, draw(hk)?];
+        Ok(move |device: &Device, launches| {
+            let mut op = Attention::new(&q, &k, &v);
+            op.causal = true;
             time(device, &op, launches)
         })
     })
@@ -252,12 +283,14 @@ pub fn rows() -> Vec<Row> {
     for rule in [Rule::Additive, Rule::Delta] {
         let shapes = [[4, 4096, 32, 128], [1, 32768, 16, 128], [8, 2048, 32, 64], [128, 1, 32, 128]];
         rows.extend(shapes.map(|shape| linear(rule, BF16, shape)));
+        rows.extend(shapes[..2].iter().map(|&shape| backward(rule, shape)));
     }
     rows.extend([[4, 4096, 32, 128], [1, 2048, 32, 128], [1, 32768, 16, 128]].map(kda));
     rows.extend([[4, 4096], [1, 8192], [1, 1], [128, 1]].map(mixer));
     rows.push(linear(Rule::Additive, F32, [2, 128, 4, 24]));
 
     rows.extend([384, 1001, 1024, 2048].map(|n| triangle(BF16, [1, n, 128, 128])));
+    rows.extend([384, 768].map(|n| triangle(BF16, [1, n, 256, 256])));
     rows.push(triangle(F32, [2, 32, 64, 32]));
 
     let prefills = [[4, 4096, 32, 128], [1, 16384, 32, 128], [4, 4096, 8, 128], [16, 1024, 32, 128], [8, 2048, 32, 64]];
@@ -265,6 +298,7 @@ pub fn rows() -> Vec<Row> {
     for (name, paged) in [("attention-decode", false), ("attention-decode-paged", true)] {
         rows.extend([[64, 4096], [1, 131072]].map(|[b, s]| attention(name, BF16, [b, 1, s, 32, 8, 128], paged)));
     }
+    rows.extend([[4, 4096, 32, 8, 128], [1, 16384, 32, 8, 128], [16, 1024, 32, 32, 128]].map(floats));
     rows.extend([quantize([4, 4096, 32, 128]), attention("attention", F32, [2, 72, 72, 4, 4, 32], false)]);
 
     let large = [[8192, 7168, 512, 128, 128], [16384, 2048, 512, 16, 128], [16384, 2560, 256, 40, 64]];

@@ -1,4 +1,4 @@
-//! `ferrokern demo`: each op at its contract shape, with default flags.
+//! `ferrokern demo`: the four ops at their contract shapes, and those that are built on them.
 
 use std::io::Write;
 use std::path::Path;
@@ -13,10 +13,21 @@ use crate::operation::Operation;
 use crate::session::{Report, Session};
 
 /// What `exact` promises.
-const TOLERANCE: f64 = 2e-5;
+const EXACT: f64 = 2e-5;
+/// What attention on floats does.
+const QUANTIZED: f64 = 3e-2;
 
 /// An input's name, type and shape, and the range of its random values.
 type Recipe = (String, DType, Vec<usize>, [f64; 2]);
+
+/// One op's call.
+struct Row {
+    /// The op's name, and the flags that it needs.
+    command: &'static str,
+    shape: &'static str,
+    inputs: Vec<Recipe>,
+    tolerance: f64,
+}
 
 fn floats(names: &[&str], shape: &[usize], range: [f64; 2]) -> Vec<Recipe> {
     names.iter().map(|name| (name.to_string(), DType::F32, shape.into(), range)).collect()
@@ -43,23 +54,34 @@ fn triangle_inputs() -> Vec<Recipe> {
     .concat()
 }
 
-/// Each op's name, its shape in words, and its inputs.
-fn contracts() -> [(&'static str, &'static str, Vec<Recipe>); 4] {
-    let linear =
-        [floats(&["q", "k", "v"], &[2, 128, 4, 24], [-1.0, 1.0]), floats(&["gate", "beta"], &[2, 128, 4], [0.5, 1.0])];
+fn rows() -> [Row; 7] {
+    let unit = |names: &[&str], shape: &[usize]| floats(names, shape, [-1.0, 1.0]);
+    let linear = [unit(&["q", "k", "v"], &[2, 128, 4, 24]), floats(&["gate", "beta"], &[2, 128, 4], [0.5, 1.0])];
+    let mixer = [
+        unit(&["qkv"], &[2, 40, 128]),
+        unit(&["z"], &[2, 40, 4, 16]),
+        unit(&["a", "b"], &[2, 40, 4]),
+        unit(&["conv_weight"], &[128, 4]),
+        unit(&["a_log", "dt_bias"], &[4]),
+        unit(&["norm_weight"], &[16]),
+    ];
     let codes = ["q", "k", "v"].map(|name| (name.into(), DType::I8, vec![2, 72, 4, 32], [-128.0, 128.0]));
-    let attention = [codes.into(), floats(&["q_scale", "k_scale", "v_scale"], &[4], [0.01, 0.02])];
-    let weights =
-        [floats(&["w_down"], &[256, 48], [-0.1, 0.1]), floats(&["w_up_k", "w_up_v"], &[48, 128], [-0.2, 0.2])];
+    let int8 = [codes.into(), floats(&["q_scale", "k_scale", "v_scale"], &[4], [0.01, 0.02])];
+    let expand = [
+        unit(&["hidden"], &[4, 96, 256]),
+        floats(&["w_down"], &[256, 48], [-0.1, 0.1]),
+        floats(&["w_up_k", "w_up_v"], &[48, 128], [-0.2, 0.2]),
+    ];
+    let latent = [unit(&["q"], &[2, 1, 4, 64]), unit(&["latent"], &[2, 96, 64])];
+    let row = |command, shape, inputs, tolerance| Row { command, shape, inputs, tolerance };
     [
-        ("linear-attention", "B2 S128 H4 K24 V24", linear.concat()),
-        ("triangle-update", "B2 N32 C64 H32", triangle_inputs()),
-        ("int8-attention", "B2 S72 H4 D32", attention.concat()),
-        (
-            "mla-expand",
-            "B4 S96 M256 R48 H4 D32",
-            [floats(&["hidden"], &[4, 96, 256], [-1.0, 1.0]), weights.concat()].concat(),
-        ),
+        row("linear-attention", "B2 S128 H4 K24 V24", linear.concat(), EXACT),
+        row("gated-delta-mixer --key-heads 2", "B2 S40 H4 K16 V16", mixer.concat(), 1.5 * EXACT),
+        row("triangle-update", "B2 N32 C64 H32", triangle_inputs(), EXACT),
+        row("int8-attention", "B2 S72 H4 D32", int8.concat(), EXACT),
+        row("attention", "B1 S72 H2 D32", unit(&["q", "k", "v"], &[1, 72, 2, 32]), QUANTIZED),
+        row("mla-expand", "B4 S96 M256 R48 H4 D32", expand.concat(), EXACT),
+        row("mla-attention --rank 48 --softmax-scale 0.125", "B2 S96 H4 R48 P16", latent.concat(), EXACT),
     ]
 }
 
@@ -82,22 +104,24 @@ pub fn run(device: &Device, save: Option<&Path>) -> Result<()> {
     let mut random = fastrand::Rng::with_seed(0);
     let mut wrong = Vec::new();
     table.load_preset(NOTHING).set_header(["op", "shape", "kernels", "time", "error"]);
-    for (name, shape, recipes) in contracts() {
-        let inputs: Vec<_> = recipes.iter().map(|recipe| draw(recipe, &mut random)).collect::<Result<_>>()?;
+    for Row { command, shape, inputs, tolerance } in rows() {
+        let words = Vec::from_iter(command.split(' '));
+        let name = words[0];
+        let inputs: Vec<_> = inputs.iter().map(|recipe| draw(recipe, &mut random)).collect::<Result<_>>()?;
         if let Some(folder) = save {
             std::fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {folder:?}"))?;
             OutputFile::new(&folder.join(name).with_extension("safetensors"))?.write(&inputs)?;
         }
         let operation = Operation::called(name).context("the op is unknown")?;
-        let defaults = operation.command().try_get_matches_from([name])?;
+        let flags = operation.command().try_get_matches_from(&words)?;
         let execute = |device: &Device| {
             let session =
                 Session { device, inputs: Inputs::in_memory(&inputs)?, verbose: false, timed: device.is_gpu() };
-            (operation.execute)(&session, &defaults)
+            (operation.execute)(&session, &flags)
         };
         let report = execute(device)?;
         let error = relative_error(&report, &execute(&Device::cpu())?)?;
-        wrong.extend((error.is_nan() || error > TOLERANCE).then_some(name));
+        wrong.extend((error.is_nan() || error > tolerance).then_some(name));
         let kernels = Vec::from_iter(report.plan.kernels()).join("\n");
         table.add_row([name, shape, &kernels, &format!("{:.1?}", report.time), &format!("{error:.1e}")]);
     }
@@ -108,6 +132,6 @@ pub fn run(device: &Device, save: Option<&Path>) -> Result<()> {
             "These times are mostly an unoptimized host's. For the kernels' own, add --release."
         )?;
     }
-    ensure!(wrong.is_empty(), "{} is off by more than {TOLERANCE:e}", wrong.join(" and "));
+    ensure!(wrong.is_empty(), "{} is off by more than its tolerance", wrong.join(" and "));
     Ok(())
 }

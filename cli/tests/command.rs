@@ -23,7 +23,12 @@ fn without_a_gpu_the_demo_runs_the_kernels_on_the_simulator() {
     let demo = ferrokern(Path::new("."), "demo");
     let table = String::from_utf8(demo.stdout).unwrap();
     assert!(demo.status.success() && table.starts_with("On sim"), "{table}");
-    assert!(["LINEAR_", "TRIANGLE_", "ATTENTION_", "MLA_"].iter().all(|family| table.contains(family)), "{table}");
+    assert!(
+        ["LINEAR_", "TRIANGLE_", "ATTENTION_", "MLA_", "MIXER_", "FLOATS_", "LATENT_"]
+            .iter()
+            .all(|family| table.contains(family)),
+        "{table}"
+    );
 }
 
 #[test]
