@@ -17,6 +17,7 @@ from plain import assert_close
 
 import ferrokern as fk
 from ferrokern._patch import mla, submodules
+from ferrokern._patch.visible_keys import visible_keys
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("error:.*the model's own code")]
 
@@ -98,8 +99,8 @@ def test_padding_decodes_on_the_latent(device, implementation, hidden):
     patched = patched_copy(model)
     tokens, mask, lengths = torch.randint(1, 64, (2, 12)), torch.ones(2, 12, dtype=torch.long), [8, 1, 3]
     mask[1, hidden] = 0
-    got, wanted = (in_parts([x] * 3, tokens, lengths, mask=mask)[mask.bool()] for x in (patched, model))
-    assert_close(got, wanted, TOLERANCE)
+    got, wanted = (in_parts([x] * 3, tokens, lengths, mask=mask) for x in (patched, model))
+    assert_close(got, wanted, TOLERANCE)  # A loss reads the logits of the last pad token too.
     assert latent_calls(lambda: in_parts([model, patched, patched], tokens, lengths, mask=mask)) == 4
 
     options = {"attention_mask": mask, "max_new_tokens": 3, "disable_compile": True}
@@ -143,17 +144,90 @@ def test_what_the_op_lacks_expands_the_cache():
     assert_steps_the_same(2, attention_mask=mask)
     mask[..., 3] = -1.5  # A bias, in the very tensor that has been read before.
     assert_steps_the_same(0, attention_mask=mask)
+    assert_steps_the_same(0, attention_mask=mask == 0)  # To eager attention, that is a bias too.
     assert_steps_the_same(0, queries=2, attention_mask=torch.zeros(2, 1, 2, 7))
     got, wanted = assert_steps_the_same(0, output_attentions=True)
     assert_close(torch.stack(got.attentions), torch.stack(wanted.attentions), TOLERANCE)
 
 
-def test_under_autocast(device):
+def test_only_flash_attentions_mask_is_one_of_padding():
+    layer, mask = causal_lm(deepseek_v3).model.layers[0].self_attn, torch.tensor([[0, 1, 1, 0], [1, 1, 1, 1]])
+    assert visible_keys(layer, mask.float(), batch=2, queries=1, keys=4) is None
+    layer.config._attn_implementation = "flash_attention_2"
+    visible = visible_keys(layer, mask, batch=2, queries=1, keys=4)
+    assert (visible.kv_starts.tolist(), visible.kv_lens.tolist()) == ([1, 0], [3, 4])
+
+
+def causal_bias(tokens):
+    return torch.full((1, 1, tokens, tokens), torch.finfo(torch.float32).min).triu(1)
+
+
+@pytest.mark.parametrize(("mode", "hooked"), [(torch.no_grad, ""), (torch.inference_mode, "self_attn")])
+def test_a_hook_may_change_the_mask_in_place(mode, hooked):
+    def knock_out(module, arguments, options):
+        options["attention_mask"][..., 3:, 2] = torch.finfo(torch.float32).min
+
+    model, tokens = causal_lm(deepseek_v3), torch.randint(1, 64, (2, 7))
+    model.model.layers[1].get_submodule(hooked).register_forward_pre_hook(knock_out, with_kwargs=True)
+    models = patched_copy(model), model
+    with mode():
+        assert_close(*[x(tokens, attention_mask=causal_bias(7)).logits for x in models], TOLERANCE)
+
+
+def test_a_gradient_reaches_the_mask():
+    model, tokens = causal_lm(deepseek_v3).requires_grad_(False), torch.randint(1, 64, (2, 7))
+    mask = causal_bias(7).requires_grad_()
+    with torch.enable_grad(), pytest.warns(UserWarning, match="gradients are needed"):
+        losses = [x(tokens, attention_mask=mask).logits.square().sum() for x in (patched_copy(model), model)]
+        assert_close(*[torch.autograd.grad(loss, mask)[0] for loss in losses], TOLERANCE)
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens, mask):
+        return self.model(tokens, attention_mask=mask).logits
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_traced_graph_takes_other_lengths_and_masks():
     model = causal_lm(deepseek_v3)
-    tokens = torch.randint(1, 64, (2, 9))
-    wanted = in_parts([model] * 2, tokens, [8, 1])
+    patched, model = Logits(patched_copy(model)), Logits(model)
+    inputs = torch.randint(1, 64, (2, 9)), torch.ones(2, 9, dtype=torch.long)
+    inputs[1][1, :3] = 0
+
+    length = torch.export.Dim("length", min=2, max=512)
+    exported = torch.export.export(patched, inputs, dynamic_shapes=[{1: length}] * 2).module()
+    longer = [x.repeat(1, 10) for x in inputs]
+    assert_close(exported(*longer), model(*longer), TOLERANCE)
+    rolled = [x.roll(3, 1) for x in inputs]
+    assert_close(torch.jit.trace(patched, inputs, check_trace=False)(*rolled), model(*rolled), TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v2", "deepseek_v3", "kimi_linear"])
+def test_under_autocast_either_model_continues_the_others_cache(device, name):
+    model = build(*CONFIGS[name])
+    patched, tokens, lengths = patched_copy(model), torch.randint(1, 64, (2, 80)), [7, 1, 1, 70, 1]
     with torch.autocast(device, torch.bfloat16):
-        assert_close(in_parts([patched_copy(model)] * 2, tokens, [8, 1]), wanted, 5e-2)
+        wanted = in_parts([model] * 5, tokens, lengths)
+        for models in ([model, patched, model, patched, patched], [patched, model, patched, patched, model]):
+            assert_close(in_parts(models, tokens, lengths), wanted, 5e-2)
+
+
+def test_under_autocast_a_static_cache_has_the_models_own_type(device):
+    model, tokens = causal_lm(deepseek_v3), torch.randint(1, 64, (2, 8))
+    patched = patched_copy(model)
+
+    def last_step(first, second):
+        cache = transformers.StaticCache(model.config, max_cache_len=9)
+        first(tokens[:, :7], cache=cache)
+        return second(tokens[:, 7:], cache=cache).logits
+
+    with torch.autocast(device, torch.bfloat16):
+        for models in [(model, patched), (patched, model)]:
+            assert_close(last_step(*models), last_step(model, model), 5e-2)
 
 
 def test_an_fp8_weight_is_absorbed_block_by_block():

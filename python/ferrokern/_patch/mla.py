@@ -46,20 +46,22 @@ def _bind(layer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> tu
 
 
 def obstacle(layer: Any, /, *arguments: Any, **options: Any) -> str | None:
-    hidden, positions, _, cache, _ = _bind(layer, arguments, options)
+    hidden, positions, mask, cache, _ = _bind(layer, arguments, options)
     tables = positions if isinstance(positions, tuple | list) else [positions]
     return (
         _fallback.input_obstacle("hidden_states", hidden)
         or ("qk_rope_head_dim is odd" if layer.qk_rope_head_dim % 2 else None)
         or submodules.obstacle(layer, _REPLACED, hidden.device, takes_fp8=True)
-        or gradients.obstacle(layer, [hidden, *tables], cache)
+        or gradients.obstacle(layer, [hidden, mask, *tables], cache)
     )
 
 
 def forward(layer: Any, precision: Precision | None, /, *arguments: Any, **options: Any) -> Any:
     hidden, positions, mask, cache, kwargs = _bind(layer, arguments, options)
     batch, queries = hidden.shape[:2]
-    decodes = cache is not None and queries <= _FEW_QUERIES and _can_absorb(layer, kwargs)
+    # A traced call can read only one query's mask. A higher limit would also bound the lengths of an exported graph.
+    few_queries = 1 if torch.compiler.is_compiling() else _FEW_QUERIES
+    decodes = cache is not None and queries <= few_queries and _can_absorb(layer, kwargs)
     if not decodes and _is_cublas_as_fast(hidden.device):
         return type(layer).forward(layer, *arguments, **options)
 
@@ -72,9 +74,14 @@ def forward(layer: Any, precision: Precision | None, /, *arguments: Any, **optio
     latent, *expanded = _mla.compress(projection, sizes, hidden.to(kept.dtype), cos, sin, expands=cache is None)
 
     if cache is not None:
-        parts = latent[:, None].split([rank, layer.qk_rope_head_dim], -1)
-        latent, rotated = [part[:, 0] for part in cache.update(*parts, layer.layer_idx, kwargs=kwargs)]
-        if decodes and (visible := visible_keys(mask, layer.layer_idx, batch, queries, latent.shape[1])):
+        latent, rotated = latent[:, None].split([rank, layer.qk_rope_head_dim], -1)
+        # Under autocast the model's own code caches wider types, and it may continue on this cache.
+        parts = (
+            latent.to(torch.promote_types(latent.dtype, layer.kv_a_layernorm.weight.dtype)),
+            rotated.to(turned.dtype),
+        )
+        latent, rotated = [part[:, 0].to(kept.dtype) for part in cache.update(*parts, layer.layer_idx, kwargs=kwargs)]
+        if decodes and (visible := visible_keys(layer, mask, batch, queries, latent.shape[1])):
             return _output(
                 layer, hidden, _attend_on_latent(layer, precision, kept, turned, latent, rotated, visible)
             ), None

@@ -18,30 +18,42 @@ class VisibleKeys:
     block_table: Tensor | None = None
 
 
-# For each mask, the latest layer that has asked, and the answer. So a forward pass waits for the GPU only once.
+# For each mask, the latest layer that has asked, the mask's version then, and the answer. So a forward pass waits for
+# the GPU only once.
 _answers: Any = WeakTensorKeyDictionary()
 
 
-def visible_keys(mask: Any, layer_index: int, batch: int, queries: int, keys: int) -> VisibleKeys | None:
+def visible_keys(layer: Any, mask: Any, batch: int, queries: int, keys: int) -> VisibleKeys | None:
     """None if the mask says more than which keys are real, or if that cannot be told."""
     if mask is None:  # With more queries, its meaning depends on the attention's implementation.
         return VisibleKeys() if queries == 1 else None
     if not isinstance(mask, Tensor):
         return None
-    if mask.shape == (batch, keys) and queries == 1:  # FlashAttention's, which has only the padding.
+    implementation = layer.config._attn_implementation
+    if implementation.startswith("flash"):  # Its mask has only the padding.
+        if mask.shape != (batch, keys) or queries != 1:
+            return None
         dense = mask[:, None].bool()
-    elif mask.shape[1:] == (1, queries, keys) and len(mask) in (1, batch):
-        dense = mask[:, 0].expand(batch, -1, -1)
     else:
-        return None
+        is_bias = implementation == "eager" and mask.dtype == torch.bool  # It adds even such a mask to the scores.
+        if is_bias or mask.shape[1:] != (1, queries, keys) or len(mask) not in (1, batch):
+            return None
+        dense = mask[:, 0].expand(batch, -1, -1)
 
-    if torch.compiler.is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    if is_traced or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
         return _as_pages(dense[:, 0]) if queries == 1 and dense.dtype == torch.bool else None
+    return _remembered(layer, mask, dense)
+
+
+def _remembered(layer: Any, mask: Tensor, dense: Tensor) -> VisibleKeys | None:
+    """The mask may have been changed in place, before a new forward pass or by a hook."""
+    version = None if mask.is_inference() else mask._version
     answer: VisibleKeys | None
-    asked_by, answer = _answers.get(mask, (layer_index, None))
-    if asked_by >= layer_index:  # A new forward pass, before which the mask may have been changed in place.
+    asked_by, read_version, answer = _answers.get(mask, (layer.layer_idx, None, None))
+    if asked_by >= layer.layer_idx or version != read_version or layer._forward_pre_hooks:
         answer = _read(dense)
-    _answers[mask] = layer_index, answer
+    _answers[mask] = layer.layer_idx, version, answer
     return answer
 
 
@@ -56,6 +68,7 @@ def _read(mask: Tensor) -> VisibleKeys | None:
         if not mask.is_floating_point():
             return None
         agrees &= sees | (mask <= torch.finfo(mask.dtype).min)  # Any other value is a bias.
+        agrees &= sees.any(-1, keepdim=True)  # Under a sum, a query that sees no key averages them all.
 
     starts = (counts == 0).sum(-1)
     ends = starts + counts[:, -1]
