@@ -40,14 +40,15 @@ class Boltz(nn.Module):
 
 class OpenFold(nn.Module):
     sides = ("a", "b")
+    hidden = 6
 
     def __init__(self, outgoing):
         super().__init__()
         self._outgoing = outgoing
-        self.layer_norm_in, self.layer_norm_out, self.sigmoid = LayerNorm(8), LayerNorm(6), nn.Sigmoid()
-        self.linear_z, self.linear_g = Linear(6, 8), Linear(8, 8)
+        self.layer_norm_in, self.layer_norm_out, self.sigmoid = LayerNorm(8), LayerNorm(self.hidden), nn.Sigmoid()
+        self.linear_z, self.linear_g = Linear(self.hidden, 8), Linear(8, 8)
         for name in [f"linear_{side}_{part}" for side in self.sides for part in "pg"]:
-            self.add_module(name, Linear(8, 12 // len(self.sides)))
+            self.add_module(name, Linear(8, 2 * self.hidden // len(self.sides)))
 
     def update(self, z, mask, in_place, adds):
         x = self.layer_norm_in(z)
@@ -91,7 +92,12 @@ class Protenix(OpenFold):
         _inplace_chunk_size=256,
         triangle_multiplicative="torch",
     ):
-        return self.update(z, mask, inplace_safe, _add_with_inplace)
+        keeps_pair = triangle_multiplicative == "cuequivariance" and self.hidden == 8
+        return self.update(z.clone() if keeps_pair else z, mask, inplace_safe, _add_with_inplace)
+
+
+class SquareProtenix(Protenix):
+    hidden = 8
 
 
 def stand_in(base, outgoing):

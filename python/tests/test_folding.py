@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from folding_layers import Boltz, FusedOpenFold, OpenFold, OpenFold3, Protenix, stand_in
+from folding_layers import Boltz, FusedOpenFold, OpenFold, OpenFold3, Protenix, SquareProtenix, stand_in
 from models import ops_in, patched_copy, randomized, transformers
 from plain import assert_close, boltz_weights, outgoing_update
 
@@ -22,6 +22,8 @@ CALLS = [
     (OpenFold3, {**ADDS, "use_triton_triangle_kernels": True}),
     (OpenFold3, {**ADDS, "use_cueq_triangle_kernels": True}),
     (Protenix, {**ADDS, "triangle_multiplicative": "torch"}),
+    (Protenix, {**ADDS, "triangle_multiplicative": "cuequivariance"}),
+    (SquareProtenix, {**ADDS, "triangle_multiplicative": "cuequivariance"}),
 ]
 
 
@@ -58,25 +60,35 @@ def test_a_copy_that_computes_something_else_is_left_alone():
         def forward(self, x, mask):
             return 2 * super().forward(x, mask)
 
+    class Dropping(Boltz):
+        def forward(self, x, mask):
+            return torch.dropout(super().forward(x, mask), 0.25, self.training)
+
+    class NeverInPlace(OpenFold):
+        def update(self, z, mask, in_place, adds):
+            return super().update(z, mask, False, False)
+
     swapped = stand_in(OpenFold, True)
     type(swapped).update = lambda layer, z, *others: OpenFold.update(layer, z, *others).transpose(-2, -3)
+    layers = torch.nn.ModuleList([swapped, *[stand_in(base, True) for base in (Doubled, Dropping, NeverInPlace)]])
     state = torch.get_rng_state()
-    layers = torch.nn.ModuleList([swapped])
     with pytest.warns(UserWarning, match="swapped nothing"):
         assert fk.patch(layers) == []
     assert torch.equal(torch.get_rng_state(), state)
-    assert fk.patch(layers.extend([stand_in(Doubled, True), stand_in(Boltz, True)])) == ["2"]
+    assert fk.patch(layers.append(stand_in(Boltz, True))) == ["4"]
 
 
-def test_a_keyword_that_we_lack_runs_the_layers_own_code(no_grad):
+@pytest.mark.parametrize(("name", "value"), [("factor", 3), ("masks", False)])
+def test_a_keyword_that_we_lack_runs_the_layers_own_code(no_grad, name, value):
     class Scaled(Boltz):
-        def forward(self, x, mask, factor=None):
-            return super().forward(x, mask) * (factor or 1)
+        def forward(self, x, mask, factor=None, masks=True):
+            return super().forward(x, mask if masks else None) * (factor or 1)
 
     layer = randomized(stand_in(Scaled, True))
-    inputs = torch.randn(1, 4, 4, 8), torch.rand(1, 4, 4), 3
-    with pytest.warns(UserWarning, match="own code.*factor is set"):
-        assert torch.equal(patched_copy(layer)(*inputs), layer(*inputs))
+    patched, inputs = patched_copy(layer), (torch.randn(1, 4, 4, 8), torch.rand(1, 4, 4))
+    assert_calls_the_same(layer, patched, None, True)
+    with pytest.warns(UserWarning, match=f"own code.*{name} is set"):
+        assert torch.equal(patched(*inputs, **{name: value}), layer(*inputs, **{name: value}))
 
 
 def esmfold2_layer():

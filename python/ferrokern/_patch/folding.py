@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -72,18 +73,43 @@ def _agrees_on_a_sample(layer: Any) -> bool:
         return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") - 0.5
 
     try:
-        with torch.autocast("cpu", enabled=False):
-            twin = copy.deepcopy(layer).to("cpu", torch.float32).eval()
+        with torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            twin = copy.deepcopy(layer).to("cpu", torch.float32)
             for parameter in twin.parameters():
                 parameter.copy_(draw(*parameter.shape))
-            naming = _naming(twin)
-            norm = twin._modules[naming[0]]
-            pair, mask = draw(1, 3, 3, len(norm.weight)), draw(1, 3, 3) + 1
-            weights = submodules.weights(twin, naming)
-            wanted = _triangle_layer.update(weights, pair, mask, incoming=_is_incoming(twin), eps=norm.eps)
-            return bool((type(twin).forward(twin, pair, mask) - wanted).norm() < 1e-3 * wanted.norm())
+            pair, mask = draw(1, 3, 3, len(twin._modules[_naming(twin)[0]].weight)), draw(1, 3, 3) + 1
+            known = [name for name in _IN_PLACE if name in _parameters(type(twin))]
+            calls = [dict.fromkeys(known[:count], True) for count in range(len(known) + 1)]
+            return all(_agrees(twin.train(mode), pair, mask, call) for mode in (False, True) for call in calls)
     except Exception:  # Whatever it is, it is not a layer that we know.
         return False
+
+
+def _agrees(layer: Any, pair: Tensor, mask: Tensor, keywords: dict[str, Any]) -> bool:
+    """Whether a call returns what ours would, and leaves the same in the pair."""
+    naming = _naming(layer)
+    weights, eps = submodules.weights(layer, naming), layer._modules[naming[0]].eps
+    adds, overwrites = _effects(layer, keywords)
+    out = _triangle_layer.update(weights, pair, mask, incoming=_is_incoming(layer), eps=eps) + adds * pair
+    wanted = torch.stack([out, out if overwrites else pair])
+    pair = pair.clone()
+    got = torch.stack([type(layer).forward(layer, pair, mask, **keywords), pair])
+    return bool((got - wanted).norm() < 1e-3 * out.norm())
+
+
+def _effects(layer: Any, keywords: dict[str, Any]) -> tuple[bool, bool]:
+    """Whether a call adds the pair to its result, and whether it overwrites the pair with that."""
+    # OpenFold3 ignores both of these keywords when it is asked for cuEquivariance's kernels.
+    in_place = bool(keywords.get("inplace_safe")) and not keywords.get("use_cueq_triangle_kernels")
+    adds = in_place and bool(keywords.get("_add_with_inplace"))
+    naming = _naming(layer)
+    if keywords.get("triangle_multiplicative") == "cuequivariance":
+        norm_in, norm_out = [layer._modules[name] for name in naming[:2]]
+        if norm_in.weight.shape == norm_out.weight.shape:  # Protenix then calls those kernels, which keep the pair.
+            return adds, False
+    # With joined weights, OpenFold overwrites the pair only to add to it.
+    return adds, adds or (in_place and "linear_ab_p" not in naming)
 
 
 @_tracing.constant
@@ -91,6 +117,13 @@ def _parameters(kind: type[torch.nn.Module]) -> tuple[str, ...]:
     """The names of a forward's arguments. Each package has its own order after the pair and the mask."""
     code = inspect.unwrap(kind.forward).__code__
     return tuple(code.co_varnames[1 : code.co_argcount])
+
+
+@_tracing.constant
+def _default_flag(kind: type[torch.nn.Module], name: str) -> bool | None:
+    """The default of a forward's argument, if that is a flag."""
+    parameter = inspect.signature(kind.forward).parameters.get(name)
+    return parameter.default if parameter and isinstance(parameter.default, bool) else None
 
 
 def _bind(layer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
@@ -103,7 +136,7 @@ def _bind(layer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> tu
 def obstacle(layer: Any, /, *arguments: Any, **options: Any) -> str | None:
     pair, mask, others = _bind(layer, arguments, options)
     for name, value in others.items():
-        if value is not None and value is not False and name not in _IN_PLACE and name not in _HINTS:
+        if name not in _IN_PLACE and name not in _HINTS and value is not _default_flag(type(layer), name):
             return f"{name} is set"
     naming = _naming(layer)
     called = (*naming, "sigmoid") if "sigmoid" in layer._modules else naming
@@ -130,9 +163,6 @@ def forward(layer: Any, precision: Precision | None, /, *arguments: Any, **optio
         eps=layer._modules[naming[0]].eps,
         precision=precision,
     )
-    # OpenFold3 ignores both of these keywords when it is asked for cuEquivariance's kernels.
-    in_place = bool(others.get("inplace_safe")) and not others.get("use_cueq_triangle_kernels")
-    residual = in_place and bool(others.get("_add_with_inplace"))
-    out = _triangle.update(update, pair, _triangle.broadcast_mask(mask, pair), residual, precision)
-    # With joined weights, OpenFold overwrites the pair only to add to it.
-    return pair.copy_(out) if residual or (in_place and "linear_ab_p" not in naming) else out
+    adds, overwrites = _effects(layer, others)
+    out = _triangle.update(update, pair, _triangle.broadcast_mask(mask, pair), adds, precision)
+    return pair.copy_(out) if overwrites else out
