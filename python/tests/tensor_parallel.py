@@ -1,5 +1,6 @@
 """One rank of test_fallback.py's DeepSeek under tensor parallelism. Its argument is the model's folder."""
 
+import os
 import sys
 
 import pytest
@@ -23,5 +24,6 @@ sharded = AutoModelForCausalLM.from_pretrained(
 assert fk.patch(sharded)
 with torch.no_grad(), pytest.warns(UserWarning, match="the model's own code"):
     assert_close(sharded(tokens).logits, whole(tokens).logits, 1e-4)
-print("this rank agrees")
-torch.distributed.destroy_process_group()
+print("this rank agrees", flush=True)
+torch.distributed.barrier()
+os._exit(0)  # The model's mesh keeps gloo's threads alive, and they can abort an interpreter that is shutting down.
