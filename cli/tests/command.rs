@@ -146,11 +146,12 @@ fn a_lying_header_is_refused_before_anything_is_allocated() {
 fn a_failed_write_keeps_the_earlier_output() {
     let folder = inputs();
     fs::write(folder.path().join("out"), "earlier").unwrap();
+    let files = fs::read_dir(&folder).unwrap().count();
     let limited = "trap '' XFSZ; ulimit -f 8; exec \"$0\" run mla-expand -i mla-expand.safetensors -o out --device cpu";
     let run = Command::new("sh").args(["-c", limited, env!("CARGO_BIN_EXE_ferrokern")]).current_dir(&folder).output();
     assert!(String::from_utf8(run.unwrap().stderr).unwrap().starts_with("error: cannot write"));
     assert_eq!(fs::read_to_string(folder.path().join("out")).unwrap(), "earlier");
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), 5, "the four inputs and the output");
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), files, "a temporary file is left");
 }
 
 #[test]
