@@ -146,6 +146,7 @@ def test_a_patched_model_trains_on_our_rule(device, name, use_cache):
     step(model)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*the model's own code")
+        warnings.filterwarnings("ignore", "KimiLinearAttention runs")  # Its MLA layers have no backward pass of ours.
         assert ops_in(lambda: step(patched)).count("ferrokern::linear_attention_backward") == 2
     for got, wanted in zip(patched.parameters(), model.parameters(), strict=True):
         assert got.grad is wanted.grad is None or torch.allclose(got.grad, wanted.grad, rtol=1e-3, atol=1e-4)
