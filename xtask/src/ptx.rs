@@ -42,14 +42,14 @@ pub fn build_some(family: &str, parts: &[String]) -> Result<()> {
     ptxas::check(&modules, &family.scratch(), Targets::Own)
 }
 
-/// Fails unless the files are what the sources give, and `ptxas` takes them.
+/// Fails unless the files are what the sources give. A family gets its hash only once `ptxas` has taken them.
 pub fn check() -> Result<()> {
     for_each_family(|family| {
         let modules = compile(family, &[])?;
         let differing = modules.iter().filter(|module| !is_saved(family, module)).map(|module| path(family, module));
         let wrong = Vec::from_iter(differing.chain(strays(family, &modules)?));
         ensure!(wrong.is_empty(), "a fresh build does not give {wrong:#?}");
-        ptxas::check(&modules, &family.scratch(), Targets::Own)
+        Ok(())
     })
 }
 

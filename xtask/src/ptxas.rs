@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use comfy_table::{Table, presets::NOTHING};
 use rayon::prelude::*;
 use regex_lite::Regex;
@@ -26,10 +26,6 @@ pub enum Targets {
 /// Leaves each module's `.ptx` and `.cubin` in `scratch`, for reading the SASS.
 pub fn check(modules: &[Module], scratch: &Path, targets: Targets) -> Result<()> {
     if modules.is_empty() {
-        return Ok(());
-    }
-    if which::which("ptxas").is_err() {
-        eprintln!("ptxas is not installed, so {} kernels go unchecked (see environment.yml)", modules.len());
         return Ok(());
     }
     let reports: Vec<_> = modules.par_iter().map(|module| assemble(module, scratch, targets)).collect::<Result<_>>()?;
@@ -68,7 +64,8 @@ fn assemble(module: &Module, scratch: &Path, targets: Targets) -> Result<Vec<(&'
     let [source, cubin] = ["ptx", "cubin"].map(|extension| scratch.join(&module.name).with_extension(extension));
     fs::write(&source, &module.text)?;
     let report = |target: &'static str| {
-        let output = Command::new("ptxas").args(["-v", "-arch", target, "-o"]).args([&cubin, &source]).output()?;
+        let output = Command::new("ptxas").args(["-v", "-arch", target, "-o"]).args([&cubin, &source]).output();
+        let output = output.context("running ptxas (see environment.yml)")?;
         let report = String::from_utf8(output.stderr)?;
         ensure!(output.status.success(), "ptxas refuses {} for {target}:\n{report}", module.name);
         Ok((target, report))
