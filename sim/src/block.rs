@@ -4,9 +4,10 @@ use std::cell::{Cell, RefCell};
 
 use corosensei::Yielder;
 
+use crate::cluster::Member;
 use crate::deferred::Deferred;
 use crate::memory::{CHUNK, Memory};
-use crate::races::Races;
+use crate::races::{Clock, Races};
 use crate::sync::{Barriers, Wait};
 use crate::warp::Warp;
 use crate::{Grid, WARP};
@@ -16,6 +17,7 @@ pub(crate) struct Block {
     pub grid_size: u32,
     pub is_hopper: bool,
     pub thread: usize,
+    pub member: Member,
     pub memory: Memory,
     pub warps: Vec<Warp>,
     pub barriers: Barriers,
@@ -31,6 +33,12 @@ impl Block {
             grid_size: grid.blocks,
             is_hopper: grid.is_hopper,
             thread: 0,
+            member: Member {
+                rank: (index % grid.cluster_size) as usize,
+                running_threads: grid.threads,
+                arrivals: 0,
+                heard: vec![Clock::default(); grid.cluster_size as usize],
+            },
             memory: Memory::new(grid),
             warps: vec![Warp::default(); threads / WARP],
             barriers: Barriers::default(),

@@ -49,7 +49,7 @@ fn with_groups<R>(queue: Queue, action: impl FnOnce(&mut Groups) -> R) -> R {
     with_block(|block| action(&mut block.deferred.groups[block.thread][queue as usize]))
 }
 
-fn act_as(actor: Actor, job: impl FnOnce()) {
+pub(crate) fn act_as(actor: Actor, job: impl FnOnce()) {
     with_block(|block| block.races.actor = actor);
     job();
     with_block(|block| block.races.actor = Actor::Thread);

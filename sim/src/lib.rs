@@ -8,6 +8,7 @@
 //! kernels call is generic: the simulator is compiled once with full optimization, and the many kernels with little.
 
 mod block;
+mod cluster;
 mod deferred;
 mod formats;
 mod matrix;
@@ -21,6 +22,7 @@ mod warp;
 mod wgmma;
 
 pub use block::{block_index, fault, grid_size, require_hopper, thread_index};
+pub use cluster::{cluster_rank, cluster_size, cluster_sync};
 pub use deferred::{Queue, commit, defer, defer_until_awaited, drain};
 pub use formats::{Format, pack_bf16, pack_f16, unpack_f16};
 pub use matrix::{load_matrices, mma, move_matrix, store_matrices};
@@ -28,7 +30,7 @@ pub use memory::{
     POISON, Region, Registers, copy_async, fence_async_proxy, read_global, read_shared, read_shared_async, shared_base,
     update_global, write_global, write_shared, write_shared_async,
 };
-pub use sync::{barrier_sync, mbarrier_arrive, mbarrier_init, mbarrier_wait};
+pub use sync::{barrier_sync, mbarrier_arrive, mbarrier_arrive_in, mbarrier_init, mbarrier_wait};
 pub use tma::TensorBox;
 pub use warp::{shuffle, vote_all, warp_sync};
 pub use wgmma::{LeftOperand, SharedOperand, WarpSums};
@@ -45,7 +47,7 @@ pub struct Grid<'a> {
     pub kernel: &'a str,
     /// Blocks in the grid.
     pub blocks: u32,
-    /// Neighbouring blocks that make a cluster. They run one after the other, in order.
+    /// Neighbouring blocks that make a cluster, and run together.
     pub cluster_size: u32,
     /// Threads in a block, a multiple of [`WARP`].
     pub threads: u32,
@@ -75,7 +77,7 @@ pub struct Fault {
     pub problem: String,
 }
 
-/// Runs `kernel` once for every thread of `grid`, and reports the fault of the lowest block that has one.
+/// Runs `kernel` once for every thread of `grid`, and reports the fault of the lowest cluster that has one.
 ///
 /// # Safety
 /// Every region must be live memory that nothing else writes during the call, nor reads where it is writable.
@@ -86,9 +88,7 @@ pub unsafe fn run(grid: &Grid, kernel: &(dyn Fn() + Sync)) -> Result<(), Fault> 
             format!("needs {} bytes of shared memory, but the GPU has {}", grid.shared_bytes, grid.max_shared_bytes);
         return Err(Fault { kernel: grid.kernel.into(), block: 0, thread: 0, problem });
     }
-    let faults = (0..grid.blocks / grid.cluster_size).into_par_iter().map(|cluster| {
-        (0..grid.cluster_size)
-            .try_for_each(|rank| scheduler::run_block(grid, cluster * grid.cluster_size + rank, kernel))
-    });
+    let clusters = (0..grid.blocks / grid.cluster_size).into_par_iter();
+    let faults = clusters.map(|cluster| scheduler::run_cluster(grid, cluster * grid.cluster_size, kernel));
     faults.find_map_first(Result::err).map_or(Ok(()), Err)
 }

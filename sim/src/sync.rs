@@ -4,7 +4,8 @@ use std::fmt;
 
 use crate::WARP;
 use crate::block::{Block, fault, require_hopper, suspend, with_block};
-use crate::memory::{POISON, write_shared};
+use crate::cluster::{cluster_rank, reach};
+use crate::memory::{POISON, read_shared, write_shared};
 use crate::races::{AGENTS, Clock, Stamp};
 use crate::warp::exchange;
 
@@ -16,6 +17,7 @@ pub(crate) enum Wait {
     Warp { warp: usize, completed: u64, instruction: &'static str },
     Barrier { id: usize, completed: u32 },
     MBarrier { address: u32, parity: u32 },
+    Cluster { arrivals: usize },
 }
 
 impl Wait {
@@ -30,6 +32,7 @@ impl fmt::Display for Wait {
             Self::Warp { instruction, .. } => write!(f, "the rest of its warp at {instruction}"),
             Self::Barrier { id, .. } => write!(f, "barrier {id}"),
             Self::MBarrier { address, parity } => write!(f, "phase {parity} of the mbarrier at {address}"),
+            Self::Cluster { .. } => write!(f, "the cluster's barrier"),
         }
     }
 }
@@ -56,6 +59,8 @@ struct MBarrier {
     missing_bytes: i64,
     phase: Stamp,
     news: News,
+    /// For each rank, the same of arrivals from that block.
+    remote_news: Vec<News>,
 }
 
 #[derive(Default)]
@@ -71,6 +76,7 @@ impl Block {
             Wait::Warp { warp, completed, .. } => self.warps[warp].completed > completed,
             Wait::Barrier { id, completed } => self.barriers.numbered[id].completed > completed,
             Wait::MBarrier { address, parity } => self.barriers.mbarrier(address).phase.epoch % 2 != parity,
+            Wait::Cluster { arrivals } => self.member.arrivals >= arrivals,
         }
     }
 
@@ -111,7 +117,7 @@ impl Barriers {
             barrier.missing_arrivals = barrier.arrivals;
             barrier.phase.epoch += 1;
             barrier.news.arriving.0[usize::from(barrier.phase.agent)] = barrier.phase.epoch;
-            barrier.news.complete = barrier.news.arriving;
+            barrier.remote_news.iter_mut().chain([&mut barrier.news]).for_each(|news| news.complete = news.arriving);
         }
     }
 }
@@ -127,7 +133,7 @@ pub fn barrier_sync(id: u32, threads: u32) {
     wait_for(Wait::Barrier { id: id as usize, completed });
 }
 
-fn wait_for(wait: Wait) {
+pub(crate) fn wait_for(wait: Wait) {
     if !with_block(|block| block.is_over(wait)) {
         suspend(wait);
     }
@@ -144,7 +150,9 @@ pub fn mbarrier_init(address: u32, arrivals: u32) {
         }
         let phase = Stamp { agent: agent as u8, epoch: 0, lane: None };
         let news = News::default();
-        let barrier = MBarrier { address, arrivals, missing_arrivals: arrivals, missing_bytes: 0, phase, news };
+        let remote_news = Vec::new();
+        let barrier =
+            MBarrier { address, arrivals, missing_arrivals: arrivals, missing_bytes: 0, phase, news, remote_news };
         block.barriers.mbarriers.insert(0, barrier);
     });
 }
@@ -158,8 +166,31 @@ pub fn mbarrier_arrive(address: u32, bytes: u32) {
     });
 }
 
+/// Arrives at an `mbarrier` of the block of this `rank` in the cluster.
+pub fn mbarrier_arrive_in(rank: u32, address: u32) {
+    let sender = cluster_rank() as usize;
+    if rank as usize == sender {
+        return mbarrier_arrive(address, 0);
+    }
+    let news = with_block(|block| *block.races.clock(block.thread));
+    reach(rank, || {
+        // The sender must know that the barrier has started.
+        read_shared(address, 8);
+        with_block(|block| {
+            let remote_news = &mut block.barriers.mbarrier(address).remote_news;
+            remote_news.resize_with(block.member.heard.len(), News::default);
+            remote_news[sender].arriving.join(&news);
+            block.barriers.update_mbarrier(address, 1, 0);
+        });
+    });
+}
+
 /// Waits for the end of the phase with this `parity`.
 pub fn mbarrier_wait(address: u32, parity: u32) {
     wait_for(Wait::MBarrier { address, parity });
-    with_block(|block| block.races.tell_thread(block.thread, &block.barriers.mbarrier(address).news.complete));
+    with_block(|block| {
+        let MBarrier { news, remote_news, .. } = block.barriers.mbarrier(address);
+        block.races.tell_thread(block.thread, &news.complete);
+        block.member.heard.iter_mut().zip(remote_news).for_each(|(heard, news)| heard.join(&news.complete));
+    });
 }

@@ -1,6 +1,7 @@
 //! The tensor memory accelerator, for boxes whose rows are 128 bytes, in the 128-byte swizzle.
 
 use crate::block::{fault, require_hopper};
+use crate::cluster::{cluster_size, reach};
 use crate::deferred::{Queue, defer, defer_until_awaited};
 use crate::memory::{CHUNK, POISON, Registers, read_global, read_shared_async, write_global, write_shared_async};
 
@@ -43,6 +44,11 @@ impl TensorBox {
         // The copy may land at any time from now on, so whoever still reads the old contents gets poison.
         self.chunks(to).for_each(|chunk| write_shared_async(chunk.shared, bytemuck::cast([POISON; CHUNK])));
         defer_until_awaited(barrier, self.bytes(), move || self.chunks(to).for_each(Chunk::load));
+    }
+
+    /// The same into every block of the cluster, each with its own `barrier`.
+    pub fn multicast(self, to: u32, barrier: u32) {
+        (0..cluster_size()).for_each(|rank| reach(rank, || self.load(to, barrier)));
     }
 
     /// Starts copying shared memory to the box.

@@ -25,7 +25,7 @@ fn launch_with(writable: bool, change: fn(&mut Grid), kernel: impl Fn(u32, u64) 
         seed: 1,
     };
     change(&mut grid);
-    // SAFETY: the region is `words`, which nothing else touches until the one block is done.
+    // SAFETY: the region is `words`, which nothing else touches until the one cluster is done.
     unsafe { run(&grid, &|| kernel(thread_index(), start + 4 * u64::from(thread_index()))) }.map(|()| words)
 }
 
@@ -167,4 +167,65 @@ fn a_lesser_gpu_refuses_what_it_lacks() {
     let refusal = |change| launch_with(true, change, |_, _| fence_async_proxy()).unwrap_err().problem;
     assert_eq!(refusal(|grid| grid.is_hopper = false), "uses fence.proxy.async, which only Hopper has");
     assert_eq!(refusal(|grid| grid.max_shared_bytes = 255), "needs 256 bytes of shared memory, but the GPU has 255");
+}
+
+/// The first of two blocks copies into both, over a word that the second has read, and that one then waits for the copy.
+fn multicasts(waits_for_the_reader: bool) -> Result<Vec<u32>, Fault> {
+    const FULL: u32 = 128;
+    const EMPTY: u32 = 136;
+    let pair = |grid: &mut Grid| (grid.blocks, grid.cluster_size) = (2, 2);
+    launch_with(true, pair, |thread, word| {
+        if thread == 0 {
+            [FULL, EMPTY].into_iter().for_each(|barrier| mbarrier_init(barrier, 1));
+            fence_async_proxy();
+            mbarrier_arrive(FULL, 128);
+        }
+        barrier_sync(0, THREADS);
+        cluster_sync();
+        if cluster_rank() == 1 && thread < 32 {
+            read_shared(0, 4);
+            warp_sync();
+        }
+        match (cluster_rank(), thread) {
+            (1, 0) => mbarrier_arrive_in(0, EMPTY),
+            (0, 0) => {
+                if waits_for_the_reader {
+                    mbarrier_wait(EMPTY, 0);
+                }
+                let (sizes, strides) = ([32, 1, 1, 1], [128; 3]);
+                let row =
+                    TensorBox { address: word, sizes, strides, element_bytes: 4, origin: [0; 4], rows: 1, layers: 1 };
+                row.multicast(0, FULL);
+            }
+            _ => {}
+        }
+        mbarrier_wait(FULL, 0);
+        assert_eq!(read_shared(0, 4)[0], 0);
+    })
+}
+
+#[test]
+fn a_copy_into_another_block_must_wait_for_its_readers() {
+    multicasts(true).unwrap();
+    assert!(multicasts(false).unwrap_err().problem.starts_with("race"));
+}
+
+#[test]
+fn a_block_must_outlive_the_arrivals_at_its_barriers() {
+    let pair = |grid: &mut Grid| (grid.blocks, grid.cluster_size) = (2, 2);
+    let late_arrival = |thread, _| {
+        if thread == 0 {
+            mbarrier_init(0, 1);
+            fence_async_proxy();
+        }
+        cluster_sync();
+        if (cluster_rank(), thread) == (1, 0) {
+            // Copies land only once no other thread can go on.
+            mbarrier_arrive(0, 16);
+            defer_until_awaited(0, 16, || ());
+            mbarrier_wait(0, 0);
+            mbarrier_arrive_in(0, 0);
+        }
+    };
+    assert!(launch_with(true, pair, late_arrival).unwrap_err().problem.contains("is not running"));
 }
