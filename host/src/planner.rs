@@ -101,13 +101,7 @@ impl Planner {
         maps: M,
         params: P,
     ) -> Result<()> {
-        let blocks = count_tiles(counts)?;
-        if blocks > 0 {
-            self.check_runs(&kernel.info)?;
-            let arguments = Box::new((kernel.thread, Arguments { maps, params }));
-            self.plan.launches.push(Launch { kernel: &kernel.info, blocks, cluster_size: 1, arguments });
-        }
-        Ok(())
+        self.launch_clusters(kernel, counts, 1, maps, params)
     }
 
     /// The same for a launch that may run `beside` the one before. Its kernel then needs one more block: see `wait_unless`.
@@ -122,17 +116,21 @@ impl Planner {
         self.launch(kernel, &[count_tiles(counts)? as usize + usize::from(beside)], maps, params)
     }
 
-    /// The same with a cluster of blocks for every combination.
-    pub fn launch_clusters<P: Params, S>(
+    /// As [`launch`](Self::launch), with a cluster of blocks for every combination.
+    pub fn launch_clusters<M: Maps + Send, P: Params, S>(
         &mut self,
-        kernel: &'static Kernel<(), P, S>,
+        kernel: &'static Kernel<M, P, S>,
         counts: &[usize],
         cluster_size: u32,
+        maps: M,
         params: P,
     ) -> Result<()> {
-        let earlier = self.plan.launches.len();
-        self.launch(kernel, &[count_tiles(counts)? as usize, cluster_size as usize], (), params)?;
-        self.plan.launches[earlier..].iter_mut().for_each(|launch| launch.cluster_size = cluster_size);
+        let blocks = count_tiles(&[count_tiles(counts)? as usize, cluster_size as usize])?;
+        if blocks > 0 {
+            self.check_runs(&kernel.info)?;
+            let arguments = Box::new((kernel.thread, Arguments { maps, params }));
+            self.plan.launches.push(Launch { kernel: &kernel.info, blocks, cluster_size, arguments });
+        }
         Ok(())
     }
 
@@ -163,12 +161,26 @@ impl Planner {
     pub fn launch_persistent<M: Maps + Send, P: Params, S>(
         &mut self,
         kernel: &'static Kernel<M, P, S>,
+        tiles: [usize; 2],
+        maps: M,
+        params: P,
+    ) -> Result<()> {
+        self.launch_persistent_clusters(kernel, tiles, 1, maps, params)
+    }
+
+    /// The same in clusters. Some blocks of the last may get no tile.
+    pub fn launch_persistent_clusters<M: Maps + Send, P: Params, S>(
+        &mut self,
+        kernel: &'static Kernel<M, P, S>,
         [tiles, per_block]: [usize; 2],
+        cluster_size: u32,
         maps: M,
         params: P,
     ) -> Result<()> {
         count_tiles(&[tiles])?;
-        self.launch(kernel, &[tiles.div_ceil(per_block).min(self.resident_blocks(&kernel.info))], maps, params)
+        let resident = (self.resident_blocks(&kernel.info) / cluster_size as usize).max(1);
+        let clusters = tiles.div_ceil(per_block * cluster_size as usize).min(resident);
+        self.launch_clusters(kernel, &[clusters], cluster_size, maps, params)
     }
 
     /// How many blocks of `kernel` run at one time.

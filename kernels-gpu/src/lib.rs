@@ -44,4 +44,4 @@ pub use registry::all_kernels;
 pub use sequences::Sequences;
 pub use tensor::{AnyTensor, Tensor};
 pub use tile::fma::SquareTile;
-pub use tile::{EPILOGUE_ROWS, GEMM_ROWS, GEMM_STEP_K, Sizes};
+pub use tile::{Divisor, EPILOGUE_ROWS, GEMM_ROWS, GEMM_STEP_K, Sizes, TileOrder};

@@ -5,17 +5,13 @@ use ferrokern_kernels::{GEMM_ROWS, GEMM_STEP_K, Sizes, Tensor, TensorMap};
 
 use super::in_one_row;
 use crate::check::named;
-use crate::matmul::{
-    CLOCKS_AROUND_A_TILE, Matmul, Transposed, ampere_tile, hopper_tile, main_loop_clocks, operand_map, result_map,
-};
+use crate::matmul::cost::{ampere_tile, cheapest, hopper_clocks, hopper_tile, reduction_clocks};
+use crate::matmul::{Matmul, Transposed, left_map, operand_map, result_map};
 use crate::planner::Planner;
 use crate::tma::tensor_map;
 use crate::{DType, Result, Tier, View};
 
 const MAX_SPLITS: u32 = 16;
-
-/// The bytes that an H100 moves through L2 and memory in one clock.
-const BYTES_THROUGH_MEMORY: f64 = 2500.0;
 
 /// A latent that is the product as it is.
 pub fn plain(out: &View) -> Latent {
@@ -49,7 +45,7 @@ pub fn plan(
         && let Some((maps, params)) = whole_rows([hidden, weight, out], latent, planner)
     {
         let kernel = MLA_COMPRESS_HOPPER.get(|kernel| kernel.dtype == hidden.dtype);
-        return planner.launch_persistent(kernel, [params.sizes.tiles([GEMM_ROWS, 1]), 1], maps, params);
+        return planner.launch_persistent(kernel, [params.tiles.count as usize, 1], maps, params);
     }
     let partials = partial_sums(hidden, (weight, transposed), tier, planner)?;
     let is_aligned = out.narrow(2, 0..latent.rank as usize).has_aligned_fours();
@@ -78,16 +74,16 @@ fn whole_rows(
     let [hidden, out] = in_one_row([hidden, &out.narrow(2, normed.clone())]);
     named("latent", &out).check_mappable().ok()?;
     let sizes = sizes_of(&hidden, 1);
-    let step_lines = passes * (GEMM_ROWS + COMPRESS_PASS) + COMPRESS_ROTATED;
-    let clocks = tile_clocks(sizes.tiles([GEMM_ROWS, 1]), sizes.k_len.div_ceil(GEMM_STEP_K), step_lines, planner);
-    (clocks < hopper_split_k(sizes_of(&hidden, weight.shape[1]), planner).clocks).then(|| {
+    let whole_row = [GEMM_ROWS, passes * COMPRESS_PASS + COMPRESS_ROTATED];
+    let clocks = hopper_clocks(sizes, whole_row, sizes.k_len.div_ceil(GEMM_STEP_K), planner);
+    (clocks < hopper_split_k(sizes_of(&hidden, weight.shape[1]), planner).1).then(|| {
         let maps = CompressMaps {
             hidden: operand_map(&hidden, false),
             normed_weight: operand_map(&weight.narrow(1, normed), true),
             rotated_weight: pairs_map(weight, &latent),
             out: result_map(&out),
         };
-        (maps, CompressParams { sizes, latent })
+        (maps, CompressParams { tiles: sizes.in_tiles([GEMM_ROWS, 1]), latent })
     })
 }
 
@@ -115,20 +111,21 @@ fn partial_sums(
     let [batch, tokens, columns] = [hidden.shape[0], hidden.shape[1], weight.shape[1]];
     let [row] = in_one_row([hidden]);
     let mut sizes = sizes_of(&row, columns);
-    let split_k = (tier == Tier::Hopper).then(|| hopper_split_k(sizes, planner));
+    let split_k = (tier == Tier::Hopper).then(|| hopper_split_k(sizes, planner).0);
     sizes.sides = split_k.as_ref().map_or_else(|| equal_splits(sizes, tier, planner), |split_k| split_k.splits);
 
     let count = sizes.sides as usize;
     let scratch = planner.padded_scratch(DType::F32, &[count, batch * tokens, columns], 4)?;
     let in_rows = |batch| scratch.divided(1, batch).permuted(&[1, 0, 2, 3]);
     let partials = in_rows(row.shape[0]);
-    if let Some(SplitK { width, .. }) = split_k {
+    if let Some(SplitK { tile: tile @ [_, width], .. }) = split_k {
         let k_major = transposed == Transposed::B;
         let kernel = MLA_DOWN_HOPPER
             .get(|kernel| (kernel.dtype, kernel.k_major, kernel.block_n) == (hidden.dtype, k_major, width as usize));
-        let maps = DownMaps { hidden: operand_map(&row, false), weight: operand_map(weight, k_major) };
-        let params = DownParams { sizes, partials: partials.param() };
-        planner.launch_persistent(kernel, [sizes.tiles([GEMM_ROWS, width]), 1], maps, params)?;
+        let tiles = sizes.in_tiles(tile);
+        let maps = DownMaps { hidden: left_map(&row, &tiles), weight: operand_map(weight, k_major) };
+        let params = DownParams { tiles, partials: partials.param() };
+        planner.launch_persistent(kernel, [tiles.count as usize, 1], maps, params)?;
     } else {
         let (a, b, c) = match count {
             1 => (row, weight.clone(), partials),
@@ -139,33 +136,27 @@ fn partial_sums(
     Ok(in_rows(batch))
 }
 
-/// The clocks that `tiles` take, each of `steps` that load so many lines of the operands.
-fn tile_clocks(tiles: usize, steps: u32, lines: u32, planner: &Planner) -> f64 {
-    tiles.div_ceil(planner.multiprocessors()) as f64 * (main_loop_clocks(steps, lines) + CLOCKS_AROUND_A_TILE)
-}
-
 /// Whether split-K with its reduction is predicted to beat one product on Hopper.
 pub fn hopper_gains_by_split_k(sizes: Sizes, planner: &Planner) -> bool {
-    hopper_split_k(sizes, planner).clocks < hopper_tile(sizes, planner).1
+    hopper_split_k(sizes, planner).1 < hopper_tile(sizes, planner).1
 }
 
 struct SplitK {
-    /// Columns of a tile.
-    width: u32,
+    tile: [u32; 2],
     splits: u32,
-    /// The predicted time, with that of the reduction.
-    clocks: f64,
 }
 
-fn hopper_split_k(sizes: Sizes, planner: &Planner) -> SplitK {
+/// The best split-K on Hopper, and its clocks with those of the reduction.
+fn hopper_split_k(sizes: Sizes, planner: &Planner) -> (SplitK, f64) {
     let steps = sizes.k_len.div_ceil(GEMM_STEP_K);
-    let split_k = |width: u32, splits: u32| {
-        let tiles = Sizes { sides: splits, ..sizes }.tiles([GEMM_ROWS, width]);
-        let product = tile_clocks(tiles, steps.div_ceil(splits), GEMM_ROWS + width, planner);
-        SplitK { width, splits, clocks: product + reduction_clocks(sizes, splits) }
-    };
-    let choices = (1..=steps.min(MAX_SPLITS)).flat_map(|splits| [split_k(64, splits), split_k(192, splits)]);
-    choices.min_by_key(|split_k| split_k.clocks as u64).expect("K is at least 1")
+    cheapest([[128, 64], [64, 64], [128, 192]].into_iter().flat_map(|tile| {
+        // More splits than fill one wave only add partial sums.
+        let most = (planner.multiprocessors() / sizes.tiles(tile).max(1)).clamp(2, MAX_SPLITS as usize) as u32;
+        (1..=most.min(steps)).map(move |splits| {
+            let product = hopper_clocks(Sizes { sides: splits, ..sizes }, tile, steps.div_ceil(splits), planner);
+            (SplitK { tile, splits }, product + reduction_clocks(sizes, splits))
+        })
+    }))
 }
 
 /// The splits of K below Hopper. There they are the product's batch, so they must be equal, and the tokens in one row.
@@ -183,9 +174,4 @@ pub fn equal_splits(sizes: Sizes, tier: Tier, planner: &Planner) -> u32 {
     // Each split must start at a multiple of 16 bytes.
     let choices = (1..=most).filter(|&splits| splits == 1 || sizes.k_len.is_multiple_of(8 * splits));
     choices.min_by_key(|&splits| clocks(splits) as u64).unwrap_or(1)
-}
-
-/// The clocks in which the partial sums are written, and then read and added by a launch of their own.
-fn reduction_clocks(sizes: Sizes, splits: u32) -> f64 {
-    8.0 * sizes.tiles([1, 1]) as f64 * f64::from(splits) / BYTES_THROUGH_MEMORY + CLOCKS_AROUND_A_TILE
 }

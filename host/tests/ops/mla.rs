@@ -103,13 +103,16 @@ fn every_variant(device: &Device) {
         holds(device, (Setup { multiprocessors: 2, ..Setup::fastest(dtype) }, [1, 250, 40, 128, 2, 128]));
         // The second product has two tiles, and they are no wider than they must be.
         for columns in [64, 128, 192, 256] {
-            holds(device, (Setup { multiprocessors: 2, ..Setup::fastest(dtype) }, [1, 9, 16, 264, 1, columns]));
+            holds(device, (Setup { multiprocessors: 2, ..Setup::fastest(dtype) }, [1, 9, 16, 512, 1, columns]));
         }
         // The first product by split-K, with narrow tiles and with wide ones.
-        for (multiprocessors, rank) in [(132, 64), (4, 192)] {
-            holds(device, (Setup { multiprocessors, ..Setup::fastest(dtype) }, [1, 9, 1024, rank, 1, 8]));
+        for (multiprocessors, model, rank) in [(132, 1024, 64), (4, 1024, 192), (8, 8192, 192)] {
+            holds(device, (Setup { multiprocessors, ..Setup::fastest(dtype) }, [1, 9, model, rank, 1, 8]));
         }
     }
+    // Tiles of 96 rows, and tiles that are long enough for clusters.
+    holds(device, (Setup { multiprocessors: 10, ..Setup::fastest(DType::F16) }, [1, 180, 16, 320, 1, 8]));
+    holds(device, (Setup { multiprocessors: 2, ..Setup::fastest(DType::BF16) }, [1, 250, 16, 264, 8, 128]));
     // Every tier splits so deep a product many times.
     holds(device, (Setup { multiprocessors: 132, ..Setup::fastest(DType::BF16) }, [1, 9, 4096, 72, 1, 8]));
 }

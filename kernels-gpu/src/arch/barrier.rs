@@ -11,6 +11,11 @@ pub fn mbarrier_init(address: u32, arrivals: u32) {
     )
 }
 
+/// Shows the barriers that the thread has started to its cluster, once [`sync_cluster`](super::sync_cluster) follows.
+pub fn fence_mbarrier_init() {
+    gpu_or_sim!(ptx!("fence.mbarrier_init.release.cluster;"), {})
+}
+
 /// Arrives, and releases the thread's earlier writes to those who wait.
 pub fn mbarrier_arrive(address: u32) {
     gpu_or_sim!(ptx!("mbarrier.arrive.shared::cta.b64 _, [{}];", in(reg32) address), sim::mbarrier_arrive(address, 0))
@@ -25,6 +30,23 @@ pub fn mbarrier_arrive_elected(address: u32) {
         ),
         if lane_id() == 0 {
             mbarrier_arrive(address)
+        }
+    )
+}
+
+/// Arrives at the barrier that has this `address` in the block of this `rank`, if the cluster has such a block.
+pub fn mbarrier_arrive_in(rank: u32, address: u32) {
+    gpu_or_sim!(
+        ptx!(
+            "{{ .reg .pred p; .reg .b32 remote; setp.lt.u32 p, {rank}, {size};",
+            "@p mapa.shared::cluster.u32 remote, {address}, {rank};",
+            "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }}",
+            rank = in(reg32) rank,
+            size = in(reg32) super::cluster_size(),
+            address = in(reg32) address,
+        ),
+        if rank < cluster_size() {
+            sim::mbarrier_arrive_in(rank, address)
         }
     )
 }

@@ -89,7 +89,7 @@ pub const fn is_selected(name: &str, tier: crate::Tier) -> bool {
     let is_pinned = match tier {
         crate::Tier::General => false,
         crate::Tier::Ampere => true,
-        crate::Tier::Hopper => cfg!(any(family = "attention", family = "linear")),
+        crate::Tier::Hopper => cfg!(any(family = "attention", family = "linear", family = "triangle")),
     };
     if cfg!(pinned_thread_idx) != is_pinned {
         return false;

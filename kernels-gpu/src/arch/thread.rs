@@ -60,12 +60,23 @@ pub fn sync_barrier_unaligned(id: u32, threads: u32) {
     gpu_or_sim!(collective!("barrier.sync {}, {};", in(reg32) id, in(reg32) threads), sync_barrier(id, threads))
 }
 
+/// The block's index in its cluster. Only sm_90 has it.
+pub fn cluster_rank() -> u32 {
+    gpu_or_sim!(compute!("mov.u32 {}, %cluster_ctarank;"), sim::cluster_rank())
+}
+
+/// The number of blocks in a cluster. Only sm_90 has it.
+pub fn cluster_size() -> u32 {
+    gpu_or_sim!(compute!("mov.u32 {}, %cluster_nctarank;"), sim::cluster_size())
+}
+
 /// Waits for all threads of the block's cluster, and orders no memory. Only sm_90 has it: in the other tiers it is a comment
 /// that the host revives on Hopper, where alone it launches clusters.
-///
-/// The simulator runs a cluster's blocks one after the other, so there only the last may count on this.
 pub fn sync_cluster() {
-    gpu_or_sim!(collective!("barrier.cluster.arrive.relaxed.aligned;", "barrier.cluster.wait.aligned;"), sync_warp())
+    gpu_or_sim!(
+        collective!("barrier.cluster.arrive.relaxed.aligned;", "barrier.cluster.wait.aligned;"),
+        sim::cluster_sync()
+    )
 }
 
 /// Waits for the rest of the warp, and orders its memory accesses.

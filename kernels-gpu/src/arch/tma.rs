@@ -50,6 +50,46 @@ pub fn tma_load(to: u32, map: &TensorMap, origin: [u32; 4], barrier: u32) {
     )
 }
 
+/// The same, where L2 is to evict the panel first if it `is_last_use`.
+pub fn tma_stream(to: u32, map: &TensorMap, origin: [u32; 4], barrier: u32, is_last_use: bool) {
+    gpu_or_sim!(
+        ptx!(
+            "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint",
+            "[{}], [{}, {{{}, {}, {}, {}}}], [{}], {};",
+            in(reg32) to, in(reg64) map,
+            in(reg32) origin[0], in(reg32) origin[1], in(reg32) origin[2], in(reg32) origin[3],
+            in(reg32) barrier, in(reg64) eviction_policy(is_last_use),
+        ),
+        {
+            _ = is_last_use;
+            tma_load(to, map, origin, barrier)
+        }
+    )
+}
+
+/// A policy for L2: to evict `first`, or as it normally does.
+#[cfg(target_arch = "nvptx64")]
+fn eviction_policy(first: bool) -> u64 {
+    let (early, normal): (u64, u64);
+    ptx!("createpolicy.fractional.L2::evict_first.b64 {};", out(reg64) early);
+    ptx!("createpolicy.fractional.L2::evict_normal.b64 {};", out(reg64) normal);
+    if first { early } else { normal }
+}
+
+/// The same into every block of the cluster, with one read of L2. The bytes count towards each block's own barrier.
+pub fn tma_multicast(to: u32, map: &TensorMap, origin: [u32; 4], barrier: u32) {
+    gpu_or_sim!(
+        ptx!(
+            "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
+            "[{}], [{}, {{{}, {}, {}, {}}}], [{}], {};",
+            in(reg32) to, in(reg64) map,
+            in(reg32) origin[0], in(reg32) origin[1], in(reg32) origin[2], in(reg32) origin[3],
+            in(reg32) barrier, in(reg16) (1u16 << super::cluster_size()) - 1,
+        ),
+        map.simulated(origin).multicast(to, barrier)
+    )
+}
+
 /// Starts bringing the panel at `origin` into L2. It is only a hint.
 pub fn tma_prefetch(map: &TensorMap, origin: [u32; 4]) {
     gpu_or_sim!(

@@ -95,13 +95,12 @@ fn matmul<
     shared: &Shared<T, BLOCK_M, BLOCK_N>,
 ) {
     let p = &params.product;
-    let size = [BLOCK_M as u32, BLOCK_N as u32];
-    let tiles = p.sizes.tiles(size) as u32;
+    let tiles = p.tiles.count;
     let majors = [if AT { Major::Mn } else { Major::K }, if BT { Major::K } else { Major::Mn }];
 
     let mut pipeline = Multistage::start(&shared.0, THREADS, |product| {
         let tile = block_idx().saturating_add(product * grid_dim());
-        let lines = operands(p, majors, p.sizes.origin(tile.min(tiles - 1), size));
+        let lines = operands(p, majors, p.tiles.origin(tile.min(tiles - 1)));
         lines.map(|lines| Lines { count: if tile < tiles { lines.count } else { 0 }, ..lines })
     });
 
@@ -110,8 +109,8 @@ fn matmul<
     let a = WarpLines::<WARP_TILES>::from(majors[0], row);
     let b = WarpLines::<WARP_TILES>::from(majors[1], column);
     for tile in (block_idx()..tiles).step_by(grid_dim() as usize) {
-        let sums: [Acc<WARP_SIDE>; WARP_TILES] = pipeline.multiply(a, b, p.sizes.k_len, |_| {});
-        let origin = p.sizes.origin(pin([tile], 1)[0], size);
+        let sums: [Acc<WARP_SIDE>; WARP_TILES] = pipeline.multiply(a, b, p.tiles.sizes.k_len, |_| {});
+        let origin = p.tiles.origin(pin([tile], 1)[0]);
         let origin = Origin { row: origin.row + row, column: origin.column + column, ..origin };
         store(params, pipeline.staging(), &sums, origin);
     }
@@ -120,7 +119,7 @@ fn matmul<
 
 fn operands(p: &GeneralParams, majors: [Major; 2], origin: Origin) -> [Lines; 2] {
     let Origin { batch, side, row, column } = origin;
-    let Sizes { rows, columns, k_len, .. } = p.sizes;
+    let Sizes { rows, columns, k_len, .. } = p.tiles.sizes;
     let b = if side == 0 { p.b[0] } else { p.b[1] };
     let a_stride = p.a.strides[if majors[0] == Major::K { 1 } else { 2 }];
     let b_stride = b.strides[if majors[1] == Major::K { 2 } else { 1 }];
@@ -139,12 +138,12 @@ fn store<T: Half, const SIDE: usize, const TILES: usize>(
 ) {
     let c = Rows {
         matrix: Tensor { address: p.c.at([batch, side, row, column]), ..p.c.along(2) },
-        rows: p.sizes.rows as i32 - row as i32,
-        columns: p.sizes.columns as i32 - column as i32,
+        rows: p.tiles.sizes.rows as i32 - row as i32,
+        columns: p.tiles.sizes.columns as i32 - column as i32,
         is_aligned,
     };
     let factor = |row: u32| {
-        let is_scaled = units.is_given() && row < p.sizes.rows;
+        let is_scaled = units.is_given() && row < p.tiles.sizes.rows;
         let unit: f32 = load_global(units.at([batch, row]), is_scaled);
         if is_scaled { unit * p.scale } else { p.scale }
     };

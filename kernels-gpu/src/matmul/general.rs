@@ -3,7 +3,7 @@
 use crate::arch::{block_idx, grid_dependency_wait, kernel, pin};
 use crate::tile::Origin;
 use crate::tile::fma::{self, SquareTile, Staging};
-use crate::{Block, Sizes, Tensor};
+use crate::{Block, Sizes, Tensor, TileOrder};
 
 /// Parameters of the general product.
 #[derive(Clone, Copy, Debug)]
@@ -15,8 +15,8 @@ pub struct GeneralParams {
     pub b: [Tensor<3>; 2],
     /// `[batch, sides, rows, columns]`.
     pub c: Tensor<4>,
-    /// Their sizes.
-    pub sizes: Sizes,
+    /// Those of c, at the kernel's size.
+    pub tiles: TileOrder,
     /// Multiplies the result.
     pub scale: f32,
 }
@@ -43,8 +43,8 @@ unsafe impl<const R: usize> Block for Shared<R> {
 }
 
 fn matmul<const R: usize>(_: &(), p: &GeneralParams, shared: &Shared<R>) {
-    let Sizes { rows, columns, k_len, .. } = p.sizes;
-    let Origin { batch, side, row, column } = p.sizes.origin(block_idx(), [16 * R as u32; 2]);
+    let Sizes { rows, columns, k_len, .. } = p.tiles.sizes;
+    let Origin { batch, side, row, column } = p.tiles.origin(block_idx());
     let [batch, side, row, column] = pin([batch, side, row, column], 4);
     grid_dependency_wait();
     let b = if side == 0 { p.b[0] } else { p.b[1] };

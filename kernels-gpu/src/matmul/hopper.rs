@@ -5,10 +5,12 @@
 
 use super::Transposed;
 use crate::DType::{BF16, F16};
-use crate::arch::{Half, kernel, lane_id, load_global, store_global};
+use crate::arch::{Half, cluster_size, kernel, lane_id, load_global, store_global};
 use crate::dtype::type_of;
-use crate::tile::{Epilogue, GEMM_ROWS, GEMM_STEP_K, GemmRoles, GemmShared, GemmStage, Origin, Place, Warpgroup};
-use crate::{DType, Maps, Sizes, Tensor, TensorMap};
+use crate::tile::{
+    Epilogue, Extent, GEMM_ROWS, GEMM_STEP_K, GemmRoles, GemmShared, GemmStage, Origin, Place, Slots, Tile, Warpgroup,
+};
+use crate::{DType, Maps, Tensor, TensorMap, TileOrder};
 
 /// Tensor maps of the Hopper product, with their axes innermost first.
 #[derive(Clone, Copy, Debug)]
@@ -29,8 +31,8 @@ unsafe impl Maps for HopperMaps {}
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct HopperParams {
-    /// The sizes. K is not 0.
-    pub sizes: Sizes,
+    /// They have the kernel's width, and 64, 96 or 128 rows: with a transposed operand 128. K is not 0.
+    pub tiles: TileOrder,
     /// In f16, `[batch, tiles across, rows]` in f32: the units of the rows of c's tiles, or those of the rows of a.
     pub units: Tensor<3>,
     /// Whether the whole batch uses the same b.
@@ -48,7 +50,7 @@ pub struct HopperSettings {
 }
 
 kernel! {
-    /// A persistent grid.
+    /// A persistent grid. If the tiles are even in number, it may have clusters of two, which share their loads of b.
     pub static MATMUL_HOPPER: Hopper<HopperMaps, HopperParams> = |S: HopperSettings| matmul::<
         type_of!(S.dtype),
         { S.block_n },
@@ -87,52 +89,102 @@ const SCALED_RESULT: f32 = 16384.0;
 fn matmul<T: Half, const BLOCK_N: usize, const SQUARES: usize, const STAGES: usize, const AT: bool, const BT: bool>(
     maps: &HopperMaps,
     p: &HopperParams,
-    shared: &GemmShared<T, SQUARES, STAGES, AT, BT>,
+    shared: &GemmShared<T, SQUARES, STAGES, AT, BT, true>,
 ) {
-    let tiles = || p.sizes.own_tiles([GEMM_ROWS, BLOCK_N as u32]);
-    let steps = p.sizes.k_len.div_ceil(GEMM_STEP_K);
+    let tiles = || p.tiles.own();
+    let steps = p.tiles.sizes.k_len.div_ceil(GEMM_STEP_K);
+    let extent = |origin: Origin| {
+        let extent = Extent::whole(SQUARES).with_rows_of(&p.tiles, origin);
+        // A protein has any length, while MLA's sizes fill their tiles.
+        let squares = (p.tiles.sizes.columns - origin.column).div_ceil(64).min(extent.squares);
+        if AT || BT { Extent { squares, panel_rows: 64, ..extent } } else { extent }
+    };
 
     let prefetch = || {
         if let Some(Origin { side, column, .. }) = tiles().next()
             && p.shares_b
-            && p.sizes.has_few_rows()
         {
             GemmStage::<T, SQUARES>::prefetch(|square| (&maps.b[side as usize % 2], column + 64 * square, 0), steps);
         }
     };
     let produce = || {
         let mut slots = shared.ring.slots();
-        for Origin { batch, side, row, column } in tiles() {
+        for tile in p.tiles.own_numbers() {
+            let origin @ Origin { batch, side, row, column } = p.tiles.origin(tile);
+            let multicasts_b = cluster_size() > 1 && {
+                let other = p.tiles.origin(tile ^ 1);
+                (other.batch, other.side, other.column) == (batch, side, column)
+            };
             let b = (&maps.b[side as usize % 2], column, if p.shares_b { 0 } else { batch });
-            GemmStage::produce(&mut slots, (&maps.a, row, batch), b, 0..steps);
+            GemmStage::produce(
+                &mut slots,
+                (&maps.a, row, batch),
+                b,
+                Extent { multicasts_b, ..extent(origin) },
+                0..steps,
+            );
         }
+        slots.finish();
     };
     let consume = |warpgroup: Warpgroup| {
-        let mut slots = shared.ring.slots();
-        let mut epilogue = Epilogue::new(&shared.staging, warpgroup, |panel, Origin { batch, side, row, column }| {
-            panel.store(&maps.c, [column, row, side, batch]);
-        });
+        let epilogue =
+            Epilogue::<T, BLOCK_N, _>::new(&shared.staging, warpgroup, |panel, Origin { batch, side, row, column }| {
+                panel.store(&maps.c, [column, row, side, batch]);
+            });
+        let mut consumer = Consumer { p, warpgroup, slots: shared.ring.slots(), epilogue };
         for origin in tiles() {
-            let rows = Place::rows().map(|own| origin.row + 64 * warpgroup.index + warpgroup.first_row() + own);
-            let unit_at = |half: usize| p.units.at([origin.batch, origin.column / BLOCK_N as u32, rows[half]]);
-            let exists = rows.map(|row| row < p.sizes.rows);
-            let a_units =
-                (T::IS_F16 && !AT && !BT).then(|| [0, 1].map(|half| load_global::<f32>(unit_at(half), exists[half])));
-            let sums = GemmStage::consume::<BLOCK_N, _>(&mut slots, warpgroup, steps, || epilogue.send_next());
-            let result = match a_units {
-                Some(units) => sums.map(|x, at| x * units[at.half()]),
-                None if T::IS_F16 => {
-                    let (scaled, units) = sums.scale_rows_to(SCALED_RESULT);
-                    for half in 0..2 {
-                        store_global(unit_at(half), units[half], exists[half] && lane_id().is_multiple_of(4));
-                    }
-                    scaled
-                }
-                None => sums,
-            };
-            epilogue.post(&result, origin);
+            let Extent { consumers, squares, .. } = extent(origin);
+            match squares {
+                _ if warpgroup.index >= consumers => GemmStage::skip(&mut consumer.slots, steps),
+                1 => consumer.multiply::<64>(origin),
+                2 if SQUARES >= 2 => consumer.multiply::<128>(origin),
+                3 if SQUARES >= 3 => consumer.multiply::<192>(origin),
+                _ => consumer.multiply::<BLOCK_N>(origin),
+            }
         }
-        epilogue.finish();
+        consumer.epilogue.finish();
     };
-    GemmRoles { prefetch, produce, spare: |_| {}, consume }.run(&shared.ring);
+    GemmRoles { prefetch, produce, spare: |_| {}, consume }.run_in_cluster(&shared.ring);
+}
+
+/// A warpgroup that multiplies stages of type `S`.
+struct Consumer<'a, S, const STAGES: usize, E> {
+    p: &'a HopperParams,
+    warpgroup: Warpgroup,
+    slots: Slots<'a, S, STAGES>,
+    epilogue: E,
+}
+
+impl<T: Half, const BLOCK_N: usize, const SQUARES: usize, const STAGES: usize, const AT: bool, const BT: bool, F>
+    Consumer<'_, GemmStage<T, SQUARES, AT, BT, true>, STAGES, Epilogue<'_, T, BLOCK_N, F>>
+where
+    F: Fn(&Tile<T, 16, 64>, Origin),
+{
+    /// Makes the first `WIDTH` columns of the warpgroup's rows of a tile.
+    fn multiply<const WIDTH: usize>(&mut self, origin: Origin) {
+        let Self { p, warpgroup, slots, epilogue } = self;
+        let steps = p.tiles.sizes.k_len.div_ceil(GEMM_STEP_K);
+        let first_row = origin.row + p.tiles.consumer_rows() * warpgroup.index;
+        let rows = Place::rows().map(|own| first_row + warpgroup.first_row() + own);
+        let unit_at = |half: usize| p.units.at([origin.batch, origin.column / BLOCK_N as u32, rows[half]]);
+        let exists = rows.map(|row| row < p.tiles.sizes.rows);
+        let a_units =
+            (T::IS_F16 && !AT && !BT).then(|| [0, 1].map(|half| load_global::<f32>(unit_at(half), exists[half])));
+        let sums = GemmStage::consume::<WIDTH, _>(slots, *warpgroup, steps, || epilogue.send_next());
+        let result = match a_units {
+            Some(units) => sums.map(|x, at| x * units[at.half()]),
+            None if T::IS_F16 => {
+                let (scaled, units) = sums.scale_rows_to(SCALED_RESULT);
+                for half in 0..2 {
+                    store_global(unit_at(half), units[half], exists[half] && lane_id().is_multiple_of(4));
+                }
+                scaled
+            }
+            None => sums,
+        };
+        if warpgroup.first_row() < p.tiles.consumer_rows() {
+            // The epilogue adds 64 rows for each warpgroup.
+            epilogue.post(&result, Origin { row: first_row.wrapping_sub(64 * warpgroup.index), ..origin });
+        }
+    }
 }

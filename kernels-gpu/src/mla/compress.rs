@@ -9,10 +9,10 @@ use crate::arch::{Half, fma, kernel, lane_id, pin, recip, store_global};
 use crate::dtype::type_of;
 use crate::tensor::Fetched;
 use crate::tile::{
-    Acc, Array, Barrier, Epilogue, GEMM_ROWS, GEMM_STEP_K, GEMM_THREADS, GemmRoles, GemmShared, GemmStage, Origin,
-    Place, SPARE_THREADS, Slots, Warpgroup, init_barriers, lanes_sum,
+    Acc, Array, Barrier, Epilogue, Extent, GEMM_STEP_K, GEMM_THREADS, GemmRoles, GemmShared, GemmStage, Origin, Place,
+    SPARE_THREADS, Slots, Warpgroup, init_barriers, lanes_sum,
 };
-use crate::{Block, Maps, Sizes, Tensor, TensorMap, Typed};
+use crate::{Block, Maps, Tensor, TensorMap, TileOrder, Typed};
 
 /// Channels under the norm that one pass takes.
 pub const COMPRESS_PASS: u32 = PASS as u32;
@@ -42,8 +42,8 @@ unsafe impl Maps for CompressMaps {}
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct CompressParams {
-    /// The product's sizes, with one side and one column.
-    pub sizes: Sizes,
+    /// The product's, with one side and one column.
+    pub tiles: TileOrder,
     /// It has a norm, and R is a multiple of 8.
     pub latent: Latent,
 }
@@ -76,8 +76,8 @@ unsafe impl<T> Block for Shared<T> {
 }
 
 fn compress<T: Half>(maps: &CompressMaps, p: &CompressParams, shared: &Shared<T>) {
-    let tiles = || p.sizes.own_tiles([GEMM_ROWS, 1]);
-    let steps = p.sizes.k_len.div_ceil(GEMM_STEP_K);
+    let tiles = || p.tiles.own();
+    let steps = p.tiles.sizes.k_len.div_ceil(GEMM_STEP_K);
     init_barriers(GEMM_THREADS, || shared.vectors_loaded.init(SPARE_THREADS));
 
     let produce = || {
@@ -86,11 +86,13 @@ fn compress<T: Half>(maps: &CompressMaps, p: &CompressParams, shared: &Shared<T>
             let hidden = (&maps.hidden, row, batch);
             let first =
                 |square| if square < 4 { (&maps.normed_weight, 64 * square, 0) } else { (&maps.rotated_weight, 0, 0) };
-            (0..steps).for_each(|step| GemmStage::produce_step::<5, _>(&mut slots, hidden, first, step));
+            (0..steps).for_each(|step| GemmStage::produce_step(&mut slots, hidden, first, Extent::whole(5), step));
             if p.latent.rank > COMPRESS_PASS {
                 // The second pass goes backwards, to meet what the first has left in L2.
                 let second = |square| (&maps.normed_weight, COMPRESS_PASS + 64 * square, 0);
-                (0..steps).rev().for_each(|step| GemmStage::produce_step::<4, _>(&mut slots, hidden, second, step));
+                (0..steps)
+                    .rev()
+                    .for_each(|step| GemmStage::produce_step(&mut slots, hidden, second, Extent::whole(4), step));
             }
         }
     };
@@ -124,13 +126,14 @@ fn compress_tile<T: Half>(
     origin: Origin,
 ) {
     let latent = &p.latent;
-    let steps = p.sizes.k_len.div_ceil(GEMM_STEP_K);
+    let steps = p.tiles.sizes.k_len.div_ceil(GEMM_STEP_K);
     let biased = |x, bias, _| if T::IS_F16 { fma(x, latent.scale, bias) } else { x + bias };
     let squares_of = |sums: &Acc<PASS>| sums.fold_rows([0.0; 2], |sum, x| fma(x, x, sum)).map(lanes_sum::<4>);
 
     // First pass: the rotated channels are complete at once.
     let rows = Place::rows().map(|own| origin.row + 64 * warpgroup.index + warpgroup.first_row() + own);
-    let rows = rows.map(|row| (latent.token(origin.batch, row), if row < p.sizes.rows { latent.pairs } else { 0 }));
+    let rows =
+        rows.map(|row| (latent.token(origin.batch, row), if row < p.tiles.sizes.rows { latent.pairs } else { 0 }));
     let rotation = Rotation::fetch(latent, rows);
     let (first, pairs) = GemmStage::consume_wide::<PASS, _>(slots, warpgroup, steps);
     shared.vectors_loaded.wait(0);
@@ -142,9 +145,10 @@ fn compress_tile<T: Half>(
     let early_factors = squares.map(|sum| latent.factor(sum.max(1e-30)));
     let first = first.map(|x, at| x * early_factors[at.half()]).narrow::<T>().settled();
 
-    let mut epilogue = Epilogue::new(&shared.gemm.staging, warpgroup, |panel, Origin { batch, row, column, .. }| {
-        panel.store(&maps.out, [column, row, batch, 0]);
-    });
+    let mut epilogue =
+        Epilogue::<T, PASS, _>::new(&shared.gemm.staging, warpgroup, |panel, Origin { batch, row, column, .. }| {
+            panel.store(&maps.out, [column, row, batch, 0]);
+        });
     let mut store_normalized = |sums: &Acc<PASS>, column: u32, factors: [f32; 2]| {
         let normalized = sums.map_with(&shared.norm, column, |x, weight, at| x * factors[at.half()] * weight);
         epilogue.post(&normalized, Origin { column, ..origin });

@@ -3,8 +3,8 @@
 use crate::DType::{BF16, F16};
 use crate::arch::{Half, kernel, store_global};
 use crate::dtype::type_of;
-use crate::tile::{GEMM_ROWS, GEMM_STEP_K, GEMM_THREADS, GemmRoles, GemmStage, Origin, Place, Ring, Warpgroup};
-use crate::{Block, DType, Maps, Sizes, Tensor, TensorMap};
+use crate::tile::{Extent, GEMM_STEP_K, GEMM_THREADS, GemmRoles, GemmStage, Origin, Place, Ring, Warpgroup};
+use crate::{Block, DType, Maps, Sizes, Tensor, TensorMap, TileOrder};
 
 /// Tensor maps of the kernels, with their axes innermost first.
 #[derive(Clone, Copy, Debug)]
@@ -23,8 +23,8 @@ unsafe impl Maps for DownMaps {}
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct DownParams {
-    /// The sides are the splits of K. Each has at least one step.
-    pub sizes: Sizes,
+    /// They have 64 or 128 rows. The sides are the splits of K. Each has at least one step.
+    pub tiles: TileOrder,
     /// `[B, splits, S, columns]` in f32, with rows padded to whole pairs.
     pub partials: Tensor<4>,
 }
@@ -72,22 +72,28 @@ fn down<T: Half, const BLOCK_N: usize, const SQUARES: usize, const STAGES: usize
     p: &DownParams,
     shared: &Shared<T, SQUARES, STAGES, K_MAJOR>,
 ) {
-    let Sizes { sides: splits, rows, columns, k_len, .. } = p.sizes;
-    let tiles = || p.sizes.own_tiles([GEMM_ROWS, BLOCK_N as u32]);
+    let Sizes { sides: splits, rows, columns, k_len, .. } = p.tiles.sizes;
+    let tiles = || p.tiles.own();
     let steps = |split: u32| {
         let [start, end] = [split, split + 1].map(|split| split * k_len.div_ceil(GEMM_STEP_K) / splits.max(1));
         start..end
     };
+    let extent = |origin| Extent::whole(SQUARES).with_rows_of(&p.tiles, origin);
 
     let produce = || {
         let mut slots = shared.ring.slots();
-        for Origin { batch, side: split, row, column } in tiles() {
-            GemmStage::produce(&mut slots, (&maps.hidden, row, batch), (&maps.weight, column, 0), steps(split));
+        for origin @ Origin { batch, side: split, row, column } in tiles() {
+            let weight = (&maps.weight, column, 0);
+            GemmStage::produce(&mut slots, (&maps.hidden, row, batch), weight, extent(origin), steps(split));
         }
     };
     let consume = |warpgroup: Warpgroup| {
         let mut slots = shared.ring.slots();
-        for Origin { batch, side: split, row, column } in tiles() {
+        for origin @ Origin { batch, side: split, row, column } in tiles() {
+            if warpgroup.index >= extent(origin).consumers {
+                GemmStage::skip(&mut slots, steps(split).len() as u32);
+                continue;
+            }
             let sums = GemmStage::consume::<BLOCK_N, _>(&mut slots, warpgroup, steps(split).len() as u32, || {});
             let own_rows = Place::rows().map(|own| row + 64 * warpgroup.index + warpgroup.first_row() + own);
             let starts = own_rows.map(|row| p.partials.at([batch, split, row, column]));

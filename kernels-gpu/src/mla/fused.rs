@@ -4,8 +4,8 @@ use super::SCALED_LATENT;
 use crate::DType::{BF16, F16};
 use crate::arch::{Half, kernel};
 use crate::dtype::type_of;
-use crate::tile::{Epilogue, GEMM_ROWS, GEMM_STEP_K, GemmRoles, GemmShared, GemmStage, Origin};
-use crate::{DType, Maps, Sizes, TensorMap};
+use crate::tile::{Epilogue, Extent, GEMM_STEP_K, GemmRoles, GemmShared, GemmStage, Origin};
+use crate::{DType, Maps, TensorMap, TileOrder};
 
 /// Tensor maps of the fused kernels, with their axes innermost first.
 #[derive(Clone, Copy, Debug)]
@@ -28,8 +28,8 @@ unsafe impl Maps for FusedMaps {}
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct FusedParams {
-    /// The sizes of the first product.
-    pub down: Sizes,
+    /// Those of the first product, each with whole rows.
+    pub tiles: TileOrder,
     /// Columns of the keys, and of the values.
     pub columns: u32,
 }
@@ -59,23 +59,30 @@ fn expand<T: Half, const RANK: usize, const HALF_RANK: usize, const SQUARES: usi
     p: &FusedParams,
     shared: &GemmShared<T, SQUARES, STAGES>,
 ) {
-    let tiles = || p.down.own_tiles([GEMM_ROWS, RANK as u32]);
-    let steps = p.down.k_len.div_ceil(GEMM_STEP_K);
+    let tiles = || p.tiles.own();
+    let steps = p.tiles.sizes.k_len.div_ceil(GEMM_STEP_K);
     // The side and first column of each tile of the second product.
     let outputs = || (0..2 * p.columns.div_ceil(128)).map(|index| (index % 2, index / 2 * 128));
 
     let produce = || {
         let mut slots = shared.ring.slots();
         for Origin { batch, row, .. } in tiles() {
-            GemmStage::produce(&mut slots, (&maps.hidden, row, batch), (&maps.down, 0, 0), 0..steps);
+            GemmStage::produce(
+                &mut slots,
+                (&maps.hidden, row, batch),
+                (&maps.down, 0, 0),
+                Extent::whole(SQUARES),
+                0..steps,
+            );
             outputs().for_each(|(side, column)| GemmStage::produce_right(&mut slots, &maps.up[side as usize], column));
         }
     };
     let consume = |warpgroup| {
         let mut slots = shared.ring.slots();
-        let mut epilogue = Epilogue::new(&shared.staging, warpgroup, |panel, Origin { batch, side, row, column }| {
-            panel.store(&maps.out, [column, row, side, batch]);
-        });
+        let mut epilogue =
+            Epilogue::<T, 128, _>::new(&shared.staging, warpgroup, |panel, Origin { batch, side, row, column }| {
+                panel.store(&maps.out, [column, row, side, batch]);
+            });
         for origin in tiles() {
             let latent = GemmStage::consume::<RANK, _>(&mut slots, warpgroup, steps, || epilogue.send_next());
             let (latent, units) = latent.narrow_scaled(SCALED_LATENT);

@@ -9,8 +9,8 @@ use super::Broadcast;
 use crate::DType::{BF16, F16};
 use crate::arch::{Half, kernel, pin};
 use crate::dtype::type_of;
-use crate::tile::{Epilogue, GEMM_ROWS, GEMM_STEP_K, GemmRoles, GemmShared, GemmStage, Origin, SPARE_THREADS};
-use crate::{Maps, Sizes, TensorMap, Typed};
+use crate::tile::{Epilogue, Extent, GEMM_STEP_K, GemmRoles, GemmShared, GemmStage, Origin, SPARE_THREADS};
+use crate::{Maps, TensorMap, TileOrder, Typed};
 
 /// Columns of a tile.
 pub const UP_WIDTH: u32 = WIDTH as u32;
@@ -38,8 +38,8 @@ unsafe impl Maps for UpMaps {}
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct UpParams {
-    /// The product's sizes, with one side.
-    pub sizes: Sizes,
+    /// The product's, with one side, and [`UP_WIDTH`] wide.
+    pub tiles: TileOrder,
     /// The copy, of rows that are aligned to 16 bytes.
     pub broadcast: Broadcast,
     /// The product's columns for one head.
@@ -66,8 +66,8 @@ impl UpParams {
 }
 
 fn up<T: Half>(maps: &UpMaps, p: &UpParams, shared: &GemmShared<T, SQUARES, STAGES, false, true>) {
-    let tiles = || p.sizes.own_tiles([GEMM_ROWS, UP_WIDTH]);
-    let steps = p.sizes.k_len.div_ceil(GEMM_STEP_K);
+    let tiles = || p.tiles.own();
+    let steps = p.tiles.sizes.k_len.div_ceil(GEMM_STEP_K);
     let weights = |column: u32| {
         // Pinned, or the divisions would sink into the loop over K and hold up every step's loads.
         let places: [_; SQUARES] = from_fn(|square| {
@@ -81,7 +81,7 @@ fn up<T: Half>(maps: &UpMaps, p: &UpParams, shared: &GemmShared<T, SQUARES, STAG
     };
 
     let prefetch = || {
-        for first in tiles().take(p.sizes.has_few_rows().into()) {
+        for first in tiles().take(p.tiles.sizes.has_few_rows().into()) {
             GemmStage::<T, SQUARES, false, true>::prefetch(weights(first.column), steps);
         }
     };
@@ -90,16 +90,18 @@ fn up<T: Half>(maps: &UpMaps, p: &UpParams, shared: &GemmShared<T, SQUARES, STAG
         for Origin { batch, row, column, .. } in tiles() {
             let latent = (&maps.latent, row, batch);
             let weights = weights(column);
-            (0..steps).for_each(|step| GemmStage::produce_step::<SQUARES, _>(&mut slots, latent, weights, step));
+            (0..steps)
+                .for_each(|step| GemmStage::produce_step(&mut slots, latent, weights, Extent::whole(SQUARES), step));
         }
     };
     let spare = |thread| p.broadcast.copy::<[u32; 4]>(thread, SPARE_THREADS);
     let consume = |warpgroup| {
         let mut slots = shared.ring.slots();
-        let mut epilogue = Epilogue::new(&shared.staging, warpgroup, |panel, Origin { batch, row, column, .. }| {
-            let (side, channel, head) = p.locate(column);
-            panel.store(&maps.out[side], [channel, row, head, batch]);
-        });
+        let mut epilogue =
+            Epilogue::<T, WIDTH, _>::new(&shared.staging, warpgroup, |panel, Origin { batch, row, column, .. }| {
+                let (side, channel, head) = p.locate(column);
+                panel.store(&maps.out[side], [channel, row, head, batch]);
+            });
         for origin in tiles() {
             let sums = GemmStage::consume::<WIDTH, _>(&mut slots, warpgroup, steps, || epilogue.send_next());
             epilogue.post(&if T::IS_F16 { sums.map(|x, _| x * p.scale) } else { sums }, origin);

@@ -19,13 +19,13 @@ pub struct Epilogue<'a, T, const WIDTH: usize, F> {
     first_row: u32,
     result: Frag<T, WIDTH>,
     origin: Origin,
+    /// The result's panels, and how many of them are on their way.
+    panels: u32,
     sent: u32,
     turn: u32,
 }
 
 impl<'a, T: Half, const WIDTH: usize, F: Fn(&Tile<T, 16, 64>, Origin)> Epilogue<'a, T, WIDTH, F> {
-    const PANELS: u32 = WIDTH as u32 / 64;
-
     /// An epilogue with nothing to store yet.
     pub fn new<const WARPS: usize>(staging: &'a [Staging<T>; WARPS], warpgroup: Warpgroup, store: F) -> Self {
         let warp = 4 * warpgroup.index + warpgroup.warp;
@@ -37,22 +37,26 @@ impl<'a, T: Half, const WIDTH: usize, F: Fn(&Tile<T, 16, 64>, Origin)> Epilogue<
             first_row: EPILOGUE_ROWS * warp,
             result,
             origin: Origin::default(),
-            sent: Self::PANELS,
+            panels: WIDTH as u32 / 64,
+            sent: WIDTH as u32 / 64,
             turn: 0,
         }
     }
 
-    /// Takes the warp's rows of the tile at `origin`.
-    pub fn post(&mut self, sums: &Acc<WIDTH>, origin: Origin) {
+    /// Takes the warp's rows of the tile at `origin`, which has up to `WIDTH` columns.
+    pub fn post<const N: usize>(&mut self, sums: &Acc<N>, origin: Origin) {
         self.send_all();
-        self.result = sums.narrow();
+        let result = sums.narrow::<T>();
+        self.result =
+            Frag::from_squares(|square| if square < N as u32 / 16 { result.square(square as usize) } else { [0; 4] });
+        self.panels = N as u32 / 64;
         self.sent = 0;
-        self.origin = Origin { row: origin.row + self.first_row, ..origin };
+        self.origin = Origin { row: origin.row.wrapping_add(self.first_row), ..origin };
     }
 
     /// Sends one panel, if one is left.
     pub fn send_next(&mut self) {
-        if self.sent == Self::PANELS {
+        if self.sent == self.panels {
             return;
         }
         let staging = &self.staging[self.turn as usize % 2];
@@ -80,7 +84,7 @@ impl<'a, T: Half, const WIDTH: usize, F: Fn(&Tile<T, 16, 64>, Origin)> Epilogue<
 
     /// Sends every panel that is left.
     pub fn send_all(&mut self) {
-        while self.sent != Self::PANELS {
+        while self.sent != self.panels {
             self.send_next();
         }
     }

@@ -1,6 +1,8 @@
 //! The tile scheduler: the order in which blocks take the tiles of a product.
 
-use super::GEMM_ROWS;
+use core::iter::successors;
+
+use super::{Divisor, GEMM_ROWS};
 use crate::arch::{block_idx, grid_dim};
 
 /// Rows of tiles in a group.
@@ -53,23 +55,87 @@ impl Sizes {
         self.batch == 1 && self.rows <= GEMM_ROWS
     }
 
+    /// The order of the tiles of `height` × `width`. A launch takes fewer than 2³¹.
+    pub fn in_tiles(self, size @ [height, width]: [u32; 2]) -> TileOrder {
+        let rows = self.rows.div_ceil(height);
+        let per_side = self.columns.div_ceil(width) as usize;
+        let per_row = per_side * self.sides as usize;
+        TileOrder {
+            sizes: self,
+            size,
+            count: self.tiles(size).min(u32::MAX as usize) as u32,
+            per_batch: Divisor::new(per_row.saturating_mul(rows as usize)),
+            per_group: Divisor::new(per_row * GROUP_ROWS as usize),
+            whole_groups: rows / GROUP_ROWS,
+            last_group_rows: Divisor::new((rows % GROUP_ROWS) as usize),
+            per_side: Divisor::new(per_side),
+        }
+    }
+}
+
+/// A product's tiles in the order of [`grouped_tile`], with its divisions prepared.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct TileOrder {
+    /// The product's.
+    pub sizes: Sizes,
+    /// The number of tiles.
+    pub count: u32,
+    size: [u32; 2],
+    per_batch: Divisor,
+    per_group: Divisor,
+    whole_groups: u32,
+    last_group_rows: Divisor,
+    per_side: Divisor,
+}
+
+impl TileOrder {
+    /// The rows that each consumer of a Hopper product takes. Up to 64 go to one, and more are halved.
+    pub(crate) fn consumer_rows(&self) -> u32 {
+        if self.size[0] > 64 { self.size[0] / 2 } else { self.size[0] }
+    }
+
+    /// Rows in the panels of a Hopper product's a, if that is K-major. TMA takes as long for a row of zeros as for any.
+    pub fn panel_rows(&self) -> u32 {
+        self.sizes.rows.next_multiple_of(8).min(self.consumer_rows())
+    }
+
+    /// The rows of the tile at `origin`.
+    pub(crate) fn rows_from(&self, origin: Origin) -> u32 {
+        (self.sizes.rows - origin.row).min(self.size[0])
+    }
+
     /// The tiles that this block takes, in a persistent grid.
-    pub(crate) fn own_tiles(self, size: [u32; 2]) -> impl Iterator<Item = Origin> + Clone {
-        (block_idx()..self.tiles(size) as u32).step_by(grid_dim() as usize).map(move |tile| self.origin(tile, size))
+    pub(crate) fn own(self) -> impl Iterator<Item = Origin> + Clone {
+        self.own_numbers().map(move |tile| self.origin(tile))
+    }
+
+    /// Their numbers. Each round moves the blocks on by a pair, so that none keeps getting the short tiles at an edge.
+    pub(crate) fn own_numbers(self) -> impl Iterator<Item = u32> + Clone {
+        let next = |&(first, place): &(u32, u32)| {
+            Some((first + grid_dim(), if place + 2 < grid_dim() { place + 2 } else { place + 2 - grid_dim().max(2) }))
+        };
+        successors(Some((0, block_idx())), next)
+            .map(|(first, place)| first + place)
+            .take_while(move |&tile| tile < self.count)
     }
 
     /// Where tile number `tile` lies.
-    pub(crate) fn origin(&self, tile: u32, [height, width]: [u32; 2]) -> Origin {
-        let rows = self.rows.div_ceil(height);
-        let per_side = self.columns.div_ceil(width).max(1);
-        let per_batch = (rows * per_side * self.sides).max(1);
-        let (row, column) = grouped_tile(tile % per_batch, [rows, per_side * self.sides], GROUP_ROWS);
+    pub(crate) fn origin(&self, tile: u32) -> Origin {
+        let (batch, tile) = self.per_batch.divide(tile);
+        let (group, tile) = self.per_group.divide(tile);
+        let (column, row) = if group < self.whole_groups {
+            (tile / GROUP_ROWS, tile % GROUP_ROWS)
+        } else {
+            self.last_group_rows.divide(tile)
+        };
+        let (side, column) = self.per_side.divide(column);
         Origin {
             // The last of the batch is the likeliest to be in L2 still.
-            batch: self.batch - 1 - tile / per_batch,
-            side: column / per_side,
-            row: row * height,
-            column: column % per_side * width,
+            batch: self.sizes.batch - 1 - batch,
+            side,
+            row: (group * GROUP_ROWS + row) * self.size[0],
+            column: column * self.size[1],
         }
     }
 }

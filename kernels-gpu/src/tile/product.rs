@@ -91,6 +91,14 @@ pub fn multiply<T: Element, const K: usize, const N: usize, const TRANSPOSED: bo
     InFlight(Pending::undefined(), PhantomData).issue(a, b, false)
 }
 
+/// [`multiply`] in a loop that chooses between products of several widths.
+pub fn multiply_in_branch<T: Element, const K: usize, const N: usize, const TRANSPOSED: bool>(
+    a: impl LeftOperand<T, K>,
+    b: Matrix<T, K, N, TRANSPOSED>,
+) -> InFlight<N, T::Sum> {
+    InFlight(Pending::unread(), PhantomData).issue(a, b, false)
+}
+
 /// An accumulator that the tensor cores own. Further products chain on it, and only a wait gives it back.
 #[must_use]
 pub struct InFlight<const N: usize, A = f32>(Pending<N>, PhantomData<A>);

@@ -5,8 +5,9 @@ use core::mem::MaybeUninit;
 use core::ops::Deref;
 
 use crate::arch::{
-    fence_async_proxy, mbarrier_arrive, mbarrier_arrive_elected, mbarrier_arrive_expecting, mbarrier_init,
-    mbarrier_wait, shared_address, sync_threads, sync_warp, thread_idx,
+    cluster_size, fence_async_proxy, fence_mbarrier_init, lane_id, mbarrier_arrive, mbarrier_arrive_elected,
+    mbarrier_arrive_expecting, mbarrier_arrive_in, mbarrier_init, mbarrier_wait, shared_address, sync_cluster,
+    sync_threads, sync_warp, thread_idx,
 };
 
 /// Lets one of the block's `threads` threads `init` its barriers, and shows them to all threads and to TMA.
@@ -16,6 +17,17 @@ pub fn init_barriers(threads: u32, init: impl FnOnce()) {
         fence_async_proxy();
     }
     sync_threads(threads);
+}
+
+/// The same, and shows them to the other blocks of the cluster.
+pub fn init_cluster_barriers(threads: u32, init: impl FnOnce()) {
+    init_barriers(threads, || {
+        init();
+        fence_mbarrier_init();
+    });
+    if cluster_size() > 1 {
+        sync_cluster();
+    }
 }
 
 /// An `mbarrier`.
@@ -44,6 +56,12 @@ impl Barrier {
     pub fn arrive_lanes(&self) {
         sync_warp();
         mbarrier_arrive(shared_address(self));
+    }
+
+    /// Arrives once for the whole warp, in every block of the cluster.
+    fn arrive_in_cluster(&self) {
+        sync_warp();
+        mbarrier_arrive_in(lane_id(), shared_address(self));
     }
 
     /// Waits until the barrier has completed phase number `phase`, counted from 0.
@@ -109,6 +127,20 @@ pub struct Slots<'a, S, const STAGES: usize> {
     phase: u32,
 }
 
+impl<S, const STAGES: usize> Slots<'_, S, STAGES> {
+    /// The producer's last step. A block must not exit while another can still arrive at its barriers.
+    pub fn finish(mut self) {
+        if cluster_size() > 1 {
+            (0..STAGES).for_each(|_| _ = self.advance().wait_empty());
+        }
+    }
+
+    /// Goes back to the start of a ring that is filled only once.
+    pub fn rewind(&mut self) {
+        (self.stage, self.phase) = (0, 0);
+    }
+}
+
 /// [`Slots`] with the number of stages hidden.
 pub trait Stages<'a, S> {
     fn advance(&mut self) -> Slot<'a, S>;
@@ -142,7 +174,12 @@ impl<'a, S> Slot<'a, S> {
         Full(self)
     }
 
-    /// The same, in a role that has not seen the stage's previous use. A phase is only a parity, so that use must be over
+    /// The same if it `is_due`. Otherwise the caller has waited for this very use before.
+    pub fn wait_full_if(self, is_due: bool) -> Full<'a, S> {
+        if is_due { self.wait_full() } else { Full(self) }
+    }
+
+    /// Waits for them in a role that has not seen the stage's previous use. A phase is only a parity, so that use must be over
     /// first.
     pub fn wait_full_out_of_turn(self) -> Full<'a, S> {
         self.wait_empty().0.wait_full()
@@ -195,6 +232,11 @@ impl<S> Full<'_, S> {
     /// Says that this warp has finished reading the stage.
     pub fn release(self) {
         self.0.barriers.empty.arrive_warp();
+    }
+
+    /// The same for a stage that any block of the cluster may fill. It is empty once all blocks' consumers have released it.
+    pub fn release_in_cluster(self) {
+        self.0.barriers.empty.arrive_in_cluster();
     }
 }
 

@@ -8,8 +8,8 @@ use core::ops::Range;
 use super::{Acc, Barrier, Columns, Corner, Frag, Matrix, Place, WARPGROUP, Warpgroup};
 use crate::Tier;
 use crate::arch::{
-    Half, PANEL_ROW_BYTES, TensorMap, lane_id, load_matrices, load_shared, shared_address, store_matrices,
-    store_shared, swizzle, sync_warp, tma_load, tma_prefetch, tma_store,
+    Half, PANEL_ROW_BYTES, TensorMap, cluster_rank, cluster_size, lane_id, load_matrices, load_shared, shared_address,
+    store_matrices, store_shared, swizzle, sync_warp, tma_load, tma_multicast, tma_prefetch, tma_store, tma_stream,
 };
 
 /// Rounds eight neighbours to a chunk of 16 bytes.
@@ -52,10 +52,27 @@ impl<T, const ROWS: usize, const COLUMNS: usize> Tile<T, ROWS, COLUMNS> {
         self.for_each_panel(origin, |panel, origin| tma_load(panel, map, origin, shared_address(barrier)));
     }
 
+    /// The same for a tile that every block of the cluster asks for, as its number `index`. They take turns to load for all.
+    pub fn load_in_cluster(&self, index: u32, map: &TensorMap, origin: [u32; 4], barrier: &Barrier) {
+        if cluster_size() == 1 {
+            self.load(map, origin, barrier);
+        } else if index & (cluster_size() - 1) == cluster_rank() {
+            self.for_each_panel(origin, |panel, origin| tma_multicast(panel, map, origin, shared_address(barrier)));
+        }
+    }
+
     /// Starts loading the rows from `row` on, with a map whose panels have fewer rows.
     pub fn load_rows(&self, row: u32, map: &TensorMap, origin: [u32; 4], barrier: &Barrier) {
         let offset = row * PANEL_ROW_BYTES;
         self.for_each_panel(origin, |panel, origin| tma_load(panel + offset, map, origin, shared_address(barrier)));
+    }
+
+    /// The same, where L2 is to evict the rows first if this `is_last_use` of them.
+    pub fn stream_rows(&self, row: u32, map: &TensorMap, origin: [u32; 4], barrier: &Barrier, is_last_use: bool) {
+        let offset = row * PANEL_ROW_BYTES;
+        self.for_each_panel(origin, |panel, origin| {
+            tma_stream(panel + offset, map, origin, shared_address(barrier), is_last_use)
+        });
     }
 
     /// Starts bringing what [`load`](Self::load) would read into L2.

@@ -1,7 +1,7 @@
 //! Four neighbouring warps that work together.
 
 use crate::arch::{
-    fence_async_proxy, pin, sync_barrier, thread_idx, tma_store_commit, tma_store_wait, warp_shuffle_idx,
+    elect_one, fence_async_proxy, pin, sync_barrier, thread_idx, tma_store_commit, tma_store_wait, warp_shuffle_idx,
 };
 
 /// Threads in a warpgroup.
@@ -37,6 +37,11 @@ impl Warpgroup {
         self.thread == 0
     }
 
+    /// The same where all its threads ask together. Under this `ptxas` keeps the loop around it in uniform registers.
+    pub fn elects(self) -> bool {
+        self.warp == 0 && elect_one()
+    }
+
     /// The first of the 16 rows that this warp holds of a register tile.
     pub fn first_row(self) -> u32 {
         16 * self.warp
@@ -54,9 +59,19 @@ impl Warpgroup {
 
     /// Sends a result through a staging tile: all threads `fill` it, and the leader starts the TMA stores of `send`.
     pub fn store_staged(self, fill: impl FnOnce(), send: impl FnOnce()) {
+        self.stage(fill);
+        self.send_staged(send);
+    }
+
+    /// The first half of that.
+    pub fn stage(self, fill: impl FnOnce()) {
         self.finish_stores();
         self.sync();
         fill();
+    }
+
+    /// The second half.
+    pub fn send_staged(self, send: impl FnOnce()) {
         self.publish();
         if self.is_leader() {
             send();

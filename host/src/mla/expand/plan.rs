@@ -114,6 +114,6 @@ fn fused(hidden: &View, weights: [&View; 3], out: &View, sizes: Sizes, planner: 
     let kernel = MLA_FUSED_HOPPER.get(|kernel| kernel.dtype == hidden.dtype && sizes.columns as usize <= kernel.rank);
     let [down, up @ ..] = weights.map(|weight| operand_map(weight, false));
     let maps = FusedMaps { hidden: operand_map(hidden, false), down, up, out: result_map(out) };
-    let params = FusedParams { down: sizes, columns: out.shape[3] as u32 };
+    let params = FusedParams { tiles: sizes.in_tiles([GEMM_ROWS, 256]), columns: out.shape[3] as u32 };
     planner.launch_persistent(kernel, [sizes.tiles([GEMM_ROWS, 256]), 1], maps, params)
 }

@@ -75,8 +75,13 @@ pub fn expand(call: &Call, weights: &Layer, step: Expansion, planner: &mut Plann
             weight: sides.map(|side| operand_map(&side, true)),
             out: [k, v].map(|out| result_map(&out.permuted(&[0, 2, 1, 3]))),
         };
-        let params =
-            UpParams { sizes, broadcast, head_columns: head_columns as u32, key_columns: key_columns as u32, scale };
+        let params = UpParams {
+            tiles: sizes.in_tiles([GEMM_ROWS, UP_WIDTH]),
+            broadcast,
+            head_columns: head_columns as u32,
+            key_columns: key_columns as u32,
+            scale,
+        };
         let kernel = MLA_UP_HOPPER.get(|kernel| kernel.dtype == latent.dtype);
         return planner.launch_persistent(kernel, [sizes.tiles([GEMM_ROWS, UP_WIDTH]), 1], maps, params);
     }

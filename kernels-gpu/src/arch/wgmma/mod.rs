@@ -91,6 +91,11 @@ impl<const N: usize> Pending<N> {
         gpu_or_sim!(Self { sums: core::array::from_fn(|_| compute!("/* {} */")) }, Self::new([u32::MAX; N]))
     }
 
+    /// The same as constants, which `ptxas` drops as unread. Undefined sums of several widths in one loop make it serialize.
+    pub fn unread() -> Self {
+        gpu_or_sim!(Self { sums: [0; N] }, Self::undefined())
+    }
+
     /// Starts adding `a · bᵀ`, or overwriting with it. An MN-major operand has K down the rows of its tile.
     pub fn wgmma<T: Element, const A_MN_MAJOR: bool, const B_MN_MAJOR: bool>(
         &mut self,

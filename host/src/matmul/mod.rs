@@ -1,18 +1,14 @@
 //! Plans the batched matrix product that MLA and the triangle update share.
 
+pub mod cost;
+
 pub use ferrokern_kernels::matmul::Transposed;
 use ferrokern_kernels::matmul::*;
-use ferrokern_kernels::{EPILOGUE_ROWS, GEMM_ROWS, GEMM_STEP_K, Sizes, TensorMap};
+use ferrokern_kernels::{EPILOGUE_ROWS, GEMM_ROWS, GEMM_STEP_K, Sizes, TensorMap, TileOrder};
 
 use crate::planner::Planner;
 use crate::view::optional_param;
 use crate::{Result, Tier, View};
-
-// The Hopper products' cost model counts clocks, since their loads bound every tile but the widest.
-/// The bytes that an H100 brings into a block in one clock.
-const BYTES_INTO_A_BLOCK: f64 = 48.0;
-/// Its clocks for a prologue and an epilogue that nothing hides.
-pub const CLOCKS_AROUND_A_TILE: f64 = 2000.0;
 
 /// `c[batch, side] = scale · a[batch] · b[side][batch]`.
 pub struct Matmul<'v> {
@@ -49,15 +45,15 @@ impl Matmul<'_> {
             true => MATMUL_GENERAL.get(|tile| tile.side == 128),
             false => planner.square_tiles(&MATMUL_GENERAL, tiles),
         };
-        planner.launch(kernel, &[tiles(kernel.settings.side)], (), self.params())
+        planner.launch(kernel, &[tiles(kernel.settings.side)], (), self.params([kernel.settings.side as u32; 2]))
     }
 
-    fn params(&self) -> GeneralParams {
+    fn params(&self, tile: [u32; 2]) -> GeneralParams {
         GeneralParams {
             a: self.a.param(),
             b: self.b.each_ref().map(View::param),
             c: self.c.param(),
-            sizes: self.sizes(),
+            tiles: self.sizes().in_tiles(tile),
             scale: self.scale,
         }
     }
@@ -71,76 +67,57 @@ impl Matmul<'_> {
         units: Option<&View>,
         is_aligned: bool,
     ) -> Result<()> {
-        let mut product = self.params();
+        let sizes = self.sizes();
+        let tile @ [block_m, block_n] = cost::ampere_tile(sizes, planner).0;
+        let mut product = self.params(tile);
         // A transposed operand's rows follow its last dimension. If it has one row, that stride may be anything.
         match transposed {
-            Transposed::A if product.sizes.k_len == 1 => product.a.strides[2] = 0,
-            Transposed::B if product.sizes.columns == 1 => product.b.iter_mut().for_each(|b| b.strides[2] = 0),
+            Transposed::A if sizes.k_len == 1 => product.a.strides[2] = 0,
+            Transposed::B if sizes.columns == 1 => product.b.iter_mut().for_each(|b| b.strides[2] = 0),
             _ => {}
         }
-        let tile @ [block_m, block_n] = ampere_tile(product.sizes, planner).0;
         let kernel = MATMUL_AMPERE.get(|kernel| {
             (kernel.dtype, kernel.transposed, kernel.block_m, kernel.block_n)
                 == (self.a.dtype, transposed, block_m as usize, block_n as usize)
         });
         let params = AmpereParams { product, units: optional_param(units), is_aligned };
-        planner.launch_persistent(kernel, [product.sizes.tiles(tile), 1], (), params)
+        planner.launch_persistent(kernel, [sizes.tiles(tile), 1], (), params)
     }
 
-    /// The columns of a tile on Hopper.
-    pub fn hopper_tile_width(&self, transposed: Transposed, planner: &Planner) -> u32 {
+    /// The rows and columns of a tile on Hopper.
+    pub fn hopper_tile(&self, transposed: Transposed, planner: &Planner) -> [u32; 2] {
         if transposed == Transposed::Neither {
-            return hopper_tile(self.sizes(), planner).0;
+            return cost::hopper_tile(self.sizes(), planner).0;
         }
-        // A narrow tile loads more for each product, so it must save a tenth of the columns to be worth it.
-        let padded = |width| (self.c.shape[3] as u64).next_multiple_of(width);
-        if 11 * padded(192) < 10 * padded(256) { 192 } else { 256 }
+        // The last tile of a row is only as wide as it must be. A narrow one loads more for each product, so it must even out
+        // the tiles without adding any.
+        let across = |width| self.sizes().columns.div_ceil(width);
+        [GEMM_ROWS, if across(192) == across(256) { 192 } else { 256 }]
     }
 
     /// Every tensor must be fit for a tensor map. f16 needs [`HopperParams::units`].
     pub fn hopper(&self, planner: &mut Planner, transposed: Transposed, units: Option<&View>) -> Result<()> {
         let sizes = self.sizes();
-        let width = self.hopper_tile_width(transposed, planner);
+        let tile @ [height, width] = self.hopper_tile(transposed, planner);
         let kernel = MATMUL_HOPPER.get(|kernel| {
             (kernel.dtype, kernel.transposed, kernel.block_n) == (self.a.dtype, transposed, width as usize)
         });
+        let order = sizes.in_tiles(tile);
         let maps = HopperMaps {
-            a: operand_map(&self.a, transposed == Transposed::A),
+            a: match transposed {
+                Transposed::Neither => left_map(&self.a, &order),
+                _ => operand_map(&self.a, transposed == Transposed::A),
+            },
             b: self.b.each_ref().map(|b| operand_map(b, transposed == Transposed::B)),
             c: result_map(&self.c),
         };
-        let params = HopperParams { sizes, units: optional_param(units), shares_b: self.b[0].shape.len() == 2 };
-        planner.launch_persistent(kernel, [sizes.tiles([GEMM_ROWS, width]), 1], maps, params)
+        let params = HopperParams { tiles: order, units: optional_param(units), shares_b: self.b[0].shape.len() == 2 };
+        let tiles = order.count as usize;
+        let shares_loads =
+            sizes.rows > height && tiles.is_multiple_of(2) && cost::repays_clusters(sizes, tile, planner);
+        let cluster_size = if shares_loads { 2 } else { 1 };
+        planner.launch_persistent_clusters(kernel, [tiles, 1], cluster_size, maps, params)
     }
-}
-
-/// The clocks of a Hopper tile's `steps` along K, each of which loads so many `lines` of the operands.
-pub fn main_loop_clocks(steps: u32, lines: u32) -> f64 {
-    f64::from(steps) * f64::from(2 * GEMM_STEP_K * lines) / BYTES_INTO_A_BLOCK
-}
-
-/// The best width of a tile for a product on Hopper with no transposed operand, and the clocks that it is predicted to take.
-pub fn hopper_tile(sizes: Sizes, planner: &Planner) -> (u32, f64) {
-    let clocks = [256, 192, 128, 64].map(|width| {
-        let waves = sizes.tiles([GEMM_ROWS, width]).div_ceil(planner.multiprocessors());
-        // A tile's epilogue runs under the next one's product.
-        let main_loop = main_loop_clocks(sizes.k_len.div_ceil(GEMM_STEP_K), GEMM_ROWS + width);
-        (width, waves as f64 * main_loop + CLOCKS_AROUND_A_TILE)
-    });
-    clocks.into_iter().min_by(|a, b| a.1.total_cmp(&b.1)).expect("there are widths")
-}
-
-/// The best tile for a product in the Ampere tier, and the clocks that it is predicted to take.
-pub fn ampere_tile(sizes: Sizes, planner: &Planner) -> ([u32; 2], f64) {
-    // Each tile with the clocks of one element of K, on an H100. A small one loads more for each product.
-    const TILES: [([u32; 2], f64); 3] = [([128, 256], 27.0), ([128, 128], 14.5), ([64, 64], 5.5)];
-    /// The epilogue takes as long as so many elements of K.
-    const EPILOGUE_K: f64 = 48.0;
-    let clocks = TILES.map(|(tile, per_k)| {
-        let waves = sizes.tiles(tile).div_ceil(planner.multiprocessors());
-        (tile, waves as f64 * per_k * (f64::from(sizes.k_len) + EPILOGUE_K))
-    });
-    clocks.into_iter().min_by(|a, b| a.1.total_cmp(&b.1)).expect("there are tiles")
 }
 
 /// The map of a Hopper product's operand, whose last two dimensions are a matrix.
@@ -150,6 +127,11 @@ pub fn operand_map(view: &View, transposed: bool) -> TensorMap {
         axes.swap(0, 1);
     }
     crate::tma::tensor_map(view, &axes, GEMM_STEP_K)
+}
+
+/// The same for a K-major a, in a kernel that loads only the rows that a tile has.
+pub fn left_map(view: &View, tiles: &TileOrder) -> TensorMap {
+    TensorMap { panel_rows: tiles.panel_rows(), ..operand_map(view, false) }
 }
 
 /// The map of a Hopper product's result.
