@@ -4,7 +4,7 @@ use ferrokern_kernels::Kernel;
 use ferrokern_kernels::attention::*;
 
 use super::call::Call;
-use super::plan;
+use super::params;
 use super::splits::Division;
 use super::tiling::Lengths;
 use crate::planner::Planner;
@@ -32,7 +32,7 @@ pub fn launch<S>(
 ) -> Result<()> {
     let division = Division::of_prefill(call, &op.tiling, planner.resident_blocks(&kernel.info), out);
     division.plan(op, planner, |op, jobs, planner| {
-        let flushed = plan::flush_workspace(call, jobs, flush_floats, planner)?;
+        let flushed = params::flush_workspace(call, jobs, flush_floats, planner)?;
         planner.launch(kernel, &[jobs], (), AmpereParams { op, flushed, has_aligned_fours: out.has_aligned_fours() })
     })
 }

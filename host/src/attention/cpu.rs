@@ -29,6 +29,9 @@ struct Queries<'a> {
 /// The outputs must be checked and in host memory.
 pub unsafe fn compute(call: &Call, outputs: &[&View]) -> Result<()> {
     let out = outputs[0];
+    if out.is_empty() {
+        return Ok(());
+    }
     let lse = outputs.get(1).map(|lse| lse.permuted(&[0, 2, 1]));
     // SAFETY: the caller vouches for them. What no sequence overwrites is padding.
     unsafe {

@@ -4,10 +4,11 @@ use ferrokern_kernels::attention::*;
 
 use super::call::Call;
 use super::tiling::ALL_LENGTHS;
-use super::{ampere, hopper, plan};
+use super::{ampere, hopper, params};
 use crate::check::named;
 use crate::plan::Unfit;
 use crate::planner::Planner;
+use crate::precision::operand_type;
 use crate::tma::tensor_map;
 use crate::view::optional_param;
 use crate::{DType, Precision, Result, Tier, View};
@@ -18,9 +19,9 @@ const CHUNK: usize = 8;
 /// `means` are the keys', if an earlier launch has found them.
 pub fn plan(call: &Call, op: Params, means: Option<&View>, out: &View, planner: &mut Planner) -> Result<()> {
     if planner.try_tier(Tier::Ampere, Precision::Fast, || Ok(())).is_none() {
-        return plan::general(call, &ATTENTION_FLOATS_GENERAL, GENERAL_FLOAT_QUERIES, op, planner);
+        return params::general(call, &ATTENTION_FLOATS_GENERAL, GENERAL_FLOAT_QUERIES, op, planner);
     }
-    let dtype = if call.op.q.dtype == DType::F16 { DType::F16 } else { DType::BF16 };
+    let dtype = operand_type(call.op.q.dtype);
     let fits = |own: DType, key_dim, value_dim| own == dtype && call.key_dim <= key_dim && call.value_dim <= value_dim;
     let q = narrowed(call.op.q, dtype, planner)?;
     let v = narrowed(call.op.v, dtype, planner)?;
@@ -50,11 +51,7 @@ pub fn plan(call: &Call, op: Params, means: Option<&View>, out: &View, planner: 
 
 fn fits_hopper(v: &View, out: &View) -> Result<(), Unfit> {
     named("v", v).check_mappable()?;
-    if out.has_aligned_fours() {
-        Ok(())
-    } else {
-        Err("the rows of out are not made of aligned runs of 4 elements".into())
-    }
+    hopper::check_out(out)
 }
 
 /// `x` in `dtype` and in rows of whole, aligned chunks: itself if it is that, and otherwise a copy.

@@ -4,7 +4,7 @@ use ferrokern_kernels::attention::*;
 use ferrokern_kernels::{Kernel, Maps, TensorMap};
 
 use super::call::Call;
-use super::plan;
+use super::params;
 use super::splits::Division;
 use super::tiling::Lengths;
 use crate::check::named;
@@ -50,9 +50,18 @@ pub fn fit_codes(call: &Call, out: &View) -> Result<Launch<HopperMaps, HopperSet
         k: named("k", op.k).map(KEY_AXES, key_rows)?,
         v: named("v", op.v).map(KEY_AXES, key_rows)?,
     };
-    named("out", out).check_mappable()?;
+    check_out(out)?;
     let flush_floats = flush_floats(kernel.settings.block_q, kernel.settings.value_dim);
     Ok(Launch { kernel, maps, flush_floats, panel_rows: key_rows })
+}
+
+/// The Hopper kernels store four elements at a time.
+pub fn check_out(out: &View) -> Result<(), Unfit> {
+    if out.has_aligned_fours() {
+        Ok(())
+    } else {
+        Err("the rows of out are not made of aligned runs of 4 elements".into())
+    }
 }
 
 pub fn plan_codes(
@@ -79,7 +88,7 @@ impl<M: Maps + Send, S> Launch<M, S> {
             let params = HopperParams {
                 op,
                 counter: optional_param(counter.as_ref()),
-                flushed: plan::flush_workspace(call, blocks, self.flush_floats, planner)?,
+                flushed: params::flush_workspace(call, blocks, self.flush_floats, planner)?,
                 panel_rows: self.panel_rows,
             };
             planner.launch(self.kernel, &[blocks], self.maps, params)

@@ -9,6 +9,7 @@ mod decode;
 mod floats;
 mod hopper;
 mod latent;
+mod params;
 mod plan;
 mod splits;
 mod tiling;

@@ -1,5 +1,6 @@
 //! Plans split-KV around a launch: into how many splits the keys of its tiles are divided, and who decides.
 
+use ferrokern_kernels::Divisor;
 use ferrokern_kernels::attention::*;
 
 use super::call::Call;
@@ -9,6 +10,8 @@ use crate::{DType, Result, View};
 
 /// In the combine kernel, at most all 32 lanes go down the splits.
 const MAX_COMBINE_LEVELS: u32 = 5;
+/// More tasks than these gain it nothing on an H100.
+const COMBINE_TASKS_PER_MULTIPROCESSOR: usize = 15;
 /// In a prefill, fewer keys are not worth a split of their own.
 const SHORTEST_PREFILL_SPLIT: usize = 512;
 /// Nor are fewer than these worth another wave of splits.
@@ -73,7 +76,7 @@ impl Division {
         let is_scheduled = matches!(self, Self::Scheduled(_));
         let mut list = |shape: &[usize]| planner.scratch_if(is_scheduled, DType::U32, shape);
         let (counts, owners, divided_tiles) = (list(&[2])?, list(&[splits, 4])?, list(&[divided, 4])?);
-        let results = if divided > 0 { partial_results(&op, room, planner)? } else { Splits::none() };
+        let results = if divided > 0 { partial_results(&op, room, DType::F32, planner)? } else { Splits::none() };
         let op = Params {
             splits: Splits {
                 counts: optional_param(counts.as_ref()),
@@ -94,18 +97,35 @@ impl Division {
 }
 
 /// Room for the results of so many `splits`.
-pub fn partial_results(op: &Params, splits: usize, planner: &mut Planner) -> Result<Splits> {
+pub fn partial_results(op: &Params, splits: usize, dtype: DType, planner: &mut Planner) -> Result<Splits> {
     let [jobs, rows] = [splits * op.tiling.head_groups as usize, op.tiling.rows() as usize];
-    let partials = planner.padded_scratch(DType::F32, &[jobs, rows, op.value_dim as usize], 4)?;
+    let partials = planner.padded_scratch(dtype, &[jobs, rows, op.value_dim as usize], 4)?;
     let statistics = planner.scratch(DType::F32, &[jobs, rows, 4])?;
     Ok(Splits { partials: partials.param(), statistics: statistics.param(), ..Splits::none() })
 }
 
 /// Adds the launch that combines up to so many `divided` tiles, which have about so many splits `each`.
 pub fn combine(op: Params, divided: usize, each: usize, has_aligned_fours: bool, planner: &mut Planner) -> Result<()> {
-    // Enough lanes go down a tile's splits for one batch of loads to cover them.
-    let lanes = each.div_ceil(COMBINE_BATCH).next_power_of_two();
-    let params = CombineParams { op, levels: lanes.ilog2().min(MAX_COMBINE_LEVELS), has_aligned_fours };
-    let tasks = count_tiles(&[divided, params.tasks_per_tile() as usize])? as usize;
-    planner.launch_persistent(&ATTENTION_COMBINE, [tasks, COMBINE_WARPS as usize], (), params)
+    let rows = count_tiles(&[divided, op.tiling.head_groups as usize, op.tiling.rows() as usize])? as usize;
+    let fills_gpu = |tasks: usize| tasks >= COMBINE_TASKS_PER_MULTIPROCESSOR * planner.multiprocessors();
+    // A wide task takes a whole row of the latent, and does the work of four.
+    let is_wide = op.value_dim > 2 * COMBINE_RUN && fills_gpu(4 * rows);
+    let kernel = ATTENTION_COMBINE.get(|kernel| (kernel.runs > 1) == is_wide);
+    let run = COMBINE_RUN * kernel.settings.runs as u32;
+    let tasks_per_row = |levels: u32| (op.value_dim << levels).div_ceil(run).max(1) as usize;
+    // More lanes go down a tile's splits until one batch of loads covers them, or the tasks fill the GPU. That shortens
+    // the runs that a warp reads.
+    let suffices = |&levels: &u32| {
+        each <= kernel.settings.batch << levels || fills_gpu(rows * kernel.settings.runs * tasks_per_row(levels))
+    };
+    let levels = (0..MAX_COMBINE_LEVELS).find(suffices).unwrap_or(MAX_COMBINE_LEVELS);
+    let params = CombineParams {
+        op,
+        levels,
+        divided: divided as u32,
+        tasks: [tasks_per_row(levels), op.tiling.rows() as usize, op.tiling.head_groups as usize].map(Divisor::new),
+        has_aligned_fours,
+    };
+    let tasks = count_tiles(&[rows, tasks_per_row(levels)])? as usize;
+    planner.launch_persistent(kernel, [tasks, COMBINE_WARPS as usize], (), params)
 }

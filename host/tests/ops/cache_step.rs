@@ -6,7 +6,7 @@ use crate::lab::{Claim, Lab, Setup, assert_close};
 use crate::placed::Placed;
 use crate::strategies::*;
 
-crate::tests![any_later_step, one_token, one_token_with_bad_indices, a_first_step];
+crate::tests![any_later_step, no_tokens_change_nothing, one_token, one_token_with_bad_indices, a_first_step];
 
 /// B, S, the cache's rows, Hk, the group, D and Dv.
 type Sizes = [usize; 7];
@@ -110,6 +110,10 @@ fn any_later_step(device: &Device) {
     for_all(device, 16, (any_setup(), sizes), check_later_step);
 }
 
+fn no_tokens_change_nothing(device: &Device) {
+    check_later_step(device, (Setup::plain(DType::BF16), [2, 0, 5, 1, 2, 16, 16]));
+}
+
 /// Sizes that suit the kernel for short caches, with rows enough for splits.
 fn one_token_sizes() -> impl Strategy<Value = Sizes> {
     let channels = || size(16).prop_map(|chunks| 16 * chunks);
@@ -131,13 +135,15 @@ fn one_token_with_bad_indices(device: &Device) {
     for_all(device, 8, (setup, one_token_sizes()), check_later_step);
 }
 
-/// Up to 64 tokens, the offset is the mean of all keys. Its rounding may move a code by one.
+/// Up to 64 tokens, the offset is the mean of all keys that nothing hides. Its rounding may move a code by one.
 fn a_first_step(device: &Device) {
     let channels = prop_oneof![Just(64), 16..100usize];
     let sizes = (size(2), 8..=64usize, size(70), size(2), size(2), channels, size(70)).prop_map_into();
     for_all(device, 12, (any_setup(), sizes), |device, (setup, sizes): (Setup, Sizes)| {
         let setup = setup.for_several_calls();
-        let case = Case::new(&setup, sizes, true);
+        let mut case = Case::new(&setup, sizes, true);
+        case.kv_starts =
+            setup.seed.is_multiple_of(2).then(|| Data::from_fn(DType::I32, &sizes[..1], |row| 3.0 * row as f64 + 1.0));
         let (got, wanted) = (case.run(&Lab::new(device, &setup)), case.run(&Lab::reference(&setup)));
         let tolerances = [3e-2, 5e-3, 0.0, 1e-5, 0.0, 1e-5];
         (0..got.len()).for_each(|i| assert_close(&got[i], &wanted[i], tolerances[i]));

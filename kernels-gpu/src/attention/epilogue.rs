@@ -22,10 +22,15 @@ impl Job {
 
     /// Where a row's output goes, from `channel` on.
     pub fn target(&self, p: &Params, row: u32, channel: u32) -> Tensor<0> {
+        self.target_as::<false>(p, row, channel)
+    }
+
+    /// The same where partial results are in out's type if `ROUNDED`, and else in f32.
+    pub fn target_as<const ROUNDED: bool>(&self, p: &Params, row: u32, channel: u32) -> Tensor<0> {
         let whole = p.out.at(channel_at(self.query(p, row).at, channel));
         let partial = p.splits.partials.at([self.partial, row, channel]);
         let address = select_unpredictable(self.partial == WHOLE, whole, partial);
-        let dtype = select_unpredictable(self.partial == WHOLE, p.out.dtype, FloatType::F32);
+        let dtype = select_unpredictable(ROUNDED || self.partial == WHOLE, p.out.dtype, FloatType::F32);
         Tensor { address, strides: [], dtype }
     }
 
@@ -59,12 +64,12 @@ pub fn store_rows<T, const BIASED: bool, const DV: usize>(
     (0..2).for_each(|half| {
         job.store_statistics(p, rows[half], statistics[half], shifts[half], lane_id().is_multiple_of(4))
     });
-    store_channels(p, || own.job.get(), rows, 0, &out, from_codes, has_aligned_fours);
+    store_channels::<DV, false>(p, || own.job.get(), rows, 0, &out, from_codes, has_aligned_fours);
 }
 
-/// Stores `DV` channels of a thread's two `rows`, from channel `start` on.
+/// Stores `DV` channels of a thread's two `rows`, from channel `start` on. See [`Job::target_as`] for `ROUNDED`.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
-pub fn store_channels<const DV: usize>(
+pub fn store_channels<const DV: usize, const ROUNDED: bool>(
     p: &Params,
     job: impl Fn() -> Job,
     rows: [u32; 2],
@@ -77,7 +82,7 @@ pub fn store_channels<const DV: usize>(
     let channels = p.value_dim as i32 - first as i32;
     for half in 0..2 {
         let (job, row) = (job(), rows[half]);
-        let target = job.target(p, row, first);
+        let target = job.target_as::<ROUNDED>(p, row, first);
         let has_query = job.query(p, row).exists;
         let exists = |channel: usize| has_query && (channel as i32) < channels;
         let fours: [[f32; 4]; 16] =

@@ -12,7 +12,8 @@
 //! | `short_step` | quantizing, appending and decode in one launch, for a short cache |
 //! | `latent` | attention on the latent cache, in each tier |
 //! | `floats` | how attention on floats makes its codes |
-//! | `quantize`, `fill` | the ops that make codes |
+//! | `quantize` | the ops that make codes |
+//! | `fill` | the first values of heads' scales, and of Hopper's job counter |
 
 mod ampere;
 mod decode;

@@ -128,13 +128,13 @@ impl OnlineSoftmax {
         self.rows.map(|row| -row.max)
     }
 
-    /// Folds each value's own scale into such probabilities, in the units so far.
+    /// Folds each value's own scale into probabilities that were made under a skipped rescale, in the units so far.
     pub fn fold_scales<const N: usize>(&self, probabilities: &Acc<N>, v_scale: impl Fn(Place) -> f32) -> Acc<N> {
         let inverses = self.units.map(recip);
         probabilities.map(|probability, at| probability * v_scale(at) * inverses[at.half()])
     }
 
-    /// Adds the sums of such probabilities.
+    /// Adds the sums of probabilities that were made under a skipped rescale.
     pub fn add_sums(&mut self, sums: [f32; 2]) {
         (0..2).for_each(|half| self.rows[half].sum += sums[half]);
     }
@@ -170,7 +170,7 @@ impl OnlineSoftmax {
     }
 
     /// Normalizes the `sums` of probabilities times codes, and gives each row's statistics with its whole sum. `v_scale`
-    /// is the scale that all values share, or 1, if they are codes.
+    /// is None for floats. For codes it is the scale that all share, or 1.
     pub fn finish<const N: usize>(
         self,
         sums: &Acc<N>,

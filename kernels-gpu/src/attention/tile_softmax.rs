@@ -26,9 +26,9 @@ pub enum Scaling {
     Head,
     /// Of every [`GROUPED_KEYS`] keys, those whose scores one lane holds. The values are floats.
     Group,
-    /// None. The values' scales go into the probabilities.
+    /// No keys share one. The values' scales go into the probabilities.
     Token,
-    /// None. The values have been multiplied by their scales, in a unit that each tile names.
+    /// No keys share one. The values have been multiplied by their scales, in a unit that each tile names.
     TokenInUnits,
 }
 

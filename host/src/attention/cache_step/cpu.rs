@@ -14,7 +14,7 @@ pub unsafe fn compute(step: &Step, outputs: &[&View]) -> Result<()> {
     // SAFETY: the caller vouches for the step's tensors, and the two made here are written before they are read.
     unsafe {
         if let Some(offset) = step.k_offset().filter(|_| op.is_first) {
-            write_mean_keys(&op.k, offset)?;
+            write_mean_keys(step, offset)?;
         }
         quantize::cpu::append(step.append.conversions(), step.k_offset(), &step.append.read_slots()?)?;
         if op.is_first {
@@ -28,14 +28,18 @@ pub unsafe fn compute(step: &Step, outputs: &[&View]) -> Result<()> {
     }
 }
 
+/// The mean of each sequence's keys that nothing hides.
+///
 /// # Safety
 /// `means` must be checked and in host memory.
-unsafe fn write_mean_keys(k: &View, means: &View) -> Result<()> {
-    let tokens = k.shape[1];
-    for sequence in 0..k.shape[0] {
+unsafe fn write_mean_keys(step: &Step, means: &View) -> Result<()> {
+    let k = &step.op.k;
+    for (sequence, runs) in step.attention.key_runs()?.iter().enumerate() {
         let mut mean = Array2::zeros((k.shape[2], k.shape[3]));
-        for token in 0..tokens {
-            mean.scaled_add(1.0 / tokens as f64, &k.at(sequence).at(token).values::<Ix2>()?);
+        let tokens = runs.iter().flat_map(|run| run.tokens.clone());
+        let weight = (tokens.clone().count() as f64).recip();
+        for token in tokens {
+            mean.scaled_add(weight, &k.at(sequence).at(token).values::<Ix2>()?);
         }
         // SAFETY: the caller vouches for it.
         unsafe { means.at(sequence).assign(mean.view()) };

@@ -4,7 +4,7 @@ use ferrokern_kernels::attention::*;
 
 use super::Step;
 use crate::attention::splits::Division;
-use crate::attention::{floats, plan};
+use crate::attention::{floats, params, plan};
 use crate::planner::Planner;
 use crate::quantize::{self, Conversion};
 use crate::{DType, Result, Tier, View};
@@ -22,7 +22,7 @@ pub fn plan(step: &Step, outputs: &[&View], planner: &mut Planner) -> Result<()>
     if outputs[0].is_empty() {
         return append_alone(planner);
     }
-    let params = plan::params(attention, outputs);
+    let params = params::params(attention, outputs);
     if op.is_first {
         if let Some(offset) = step.k_offset() {
             floats::plan_key_means(attention, params, offset, planner)?;

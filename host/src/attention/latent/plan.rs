@@ -6,7 +6,7 @@ use ferrokern_kernels::{Kernel, Maps, TensorMap};
 use super::stream_k::Schedule;
 use crate::attention::call::Call;
 use crate::attention::tiling::ALL_LENGTHS;
-use crate::attention::{hopper, plan, splits};
+use crate::attention::{hopper, params, splits};
 use crate::check::named;
 use crate::plan::Unfit;
 use crate::planner::Planner;
@@ -15,7 +15,7 @@ use crate::{DType, Result, Tier, View};
 
 pub fn plan(call: &Call, outputs: &[&View], planner: &mut Planner) -> Result<()> {
     let out = outputs[0];
-    let op = plan::params(call, outputs);
+    let op = params::params(call, outputs);
     let precision = call.op.precision;
     let dtype = operand_type(call.op.q.dtype);
 
@@ -73,9 +73,8 @@ fn launch<M: Maps + Send, S>(
     let divided = if may_divide { tiles.min(teams) } else { 0 };
     if may_divide {
         op.splits = Splits {
-            counts: planner.scratch(DType::U32, &[2])?.param(),
             divided: planner.scratch(DType::U32, &[divided, 4])?.param(),
-            ..splits::partial_results(&op, 2 * teams, planner)?
+            ..splits::partial_results(&op, 2 * teams, out.dtype, planner)?
         };
     }
     let has_aligned_fours = out.has_aligned_fours();
@@ -83,7 +82,13 @@ fn launch<M: Maps + Send, S>(
         kernel,
         &[teams, head_groups],
         maps,
-        LatentParams { op, stream_k, panel_rows, has_aligned_fours },
+        LatentParams {
+            op,
+            stream_k,
+            panel_rows,
+            has_aligned_fours,
+            reads_keys_once: op.tiling.tiles == op.queries.count,
+        },
     )?;
     splits::combine(op, divided, teams.div_ceil(tiles), has_aligned_fours, planner)
 }

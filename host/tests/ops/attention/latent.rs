@@ -48,7 +48,9 @@ impl Inputs {
         }));
         let q = random.centred(dtype, &[batch, queries, heads, width], 1.0);
         let softmax_scale = random.pick(&[1.0, 2.0, -1.0]) / (width as f64).sqrt();
-        Self { q, cache, indices, rank, softmax_scale, return_lse: random.0.bool() }
+        // A lone lse may lie near 0, where a logarithm's relative error has no bound.
+        let return_lse = random.0.bool() && batch * queries * heads != 1;
+        Self { q, cache, indices, rank, softmax_scale, return_lse }
     }
 
     fn hold(&self, device: &Device, setup: Setup) {

@@ -43,7 +43,7 @@ kernel! {
     ATTENTION_FLOATS_AMPERE_F16_256 { dtype: DType::F16, key_dim: 256, value_dim: 256, block_q: 64 }
 }
 
-/// The kernel on codes has no room for the shifts.
+/// Adds the rows' shifts to the shared memory, for which the kernel on codes has no room.
 #[repr(C)]
 struct WithShifts<S> {
     shared: S,

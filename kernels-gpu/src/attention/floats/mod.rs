@@ -12,7 +12,7 @@
 //! | `keys` | the two launches that make the keys' codes |
 //! | `queries` | the prologue in which a prefill makes its queries' codes |
 //! | `narrow` | a launch that copies q or v into aligned rows of 16 bits, if they are not that |
-//! | `general` | the op in f32, for a device without tensor cores |
+//! | `general` | the op in f32, for a device that is held to the general tier |
 
 mod general;
 mod keys;

@@ -209,7 +209,7 @@ fn load_keys<const KEYS: usize, const WIDTH: usize>(
 }
 
 /// A probability of 0 would not hide a NaN after the sequence's last value. So a tile that holds such rows comes row by
-/// row, and they from past the end of v, where TMA reads zeros.
+/// row, and those rows are read from past the end of v, where TMA reads zeros.
 fn load_values<T, const KEYS: usize, const DV: usize>(
     maps: &FloatMaps,
     p: &Params,

@@ -37,7 +37,8 @@ pub struct HopperParams {
     pub counter: AnyTensor<1>,
     /// `[blocks, flush_floats]`, for the accumulator flush. It is needed only past `FLUSH_KEYS` keys.
     pub flushed: Tensor<2>,
-    /// Rows in the panels of k's and v's maps: a power of two that divides a tile's keys, and a page's.
+    /// Rows in the panels of k's and v's maps: a power of two that divides a tile's keys, and a page's. Only the kernel
+    /// on codes reads it.
     pub panel_rows: u32,
 }
 

@@ -101,7 +101,7 @@ fn attend_job(p: &Params, job: &Job, keys: Range<u32>) {
         let mut whole = RowStatistics { sum: lanes_sum::<32>(softmax[row].sum), ..softmax[row] };
         let normalizer = whole.finish(f32::NEG_INFINITY);
         job.store_statistics(p, rows[row], whole, 0.0, lane_id() == 0);
-        let target = job.target(p, rows[row], lane_id());
+        let target = job.target_as::<true>(p, rows[row], lane_id());
         let channels = if job.query(p, rows[row]).exists { p.value_dim } else { 0 };
         target.store::<LATENT>(|i| {
             let address = target.address + (32 * i * target.dtype.size()) as u64;

@@ -77,11 +77,19 @@ impl<T: Half, const HALF: usize> Stage<T, HALF> {
     const ROW_BYTES: u32 = (2 * HALF as u32 / 64 + 1) * PANEL_ROW_BYTES;
 
     /// Starts loading the rows from `row` on. TMA gives zeros for the channels that a map lacks.
-    fn load_rows(&self, p: &Params, row: u32, maps: &[TensorMap; 2], [a, b, c]: [u32; 3], barrier: &Barrier) {
-        self.halves[0].load_rows(row, &maps[0], [0, a, b, c], barrier);
-        self.halves[1].load_rows(row, &maps[0], [HALF as u32, a, b, c], barrier);
+    fn load_rows(
+        &self,
+        p: &Params,
+        row: u32,
+        maps: &[TensorMap; 2],
+        [a, b, c]: [u32; 3],
+        barrier: &Barrier,
+        is_last_use: bool,
+    ) {
+        self.halves[0].stream_rows(row, &maps[0], [0, a, b, c], barrier, is_last_use);
+        self.halves[1].stream_rows(row, &maps[0], [HALF as u32, a, b, c], barrier, is_last_use);
         let column = if p.rotated_dim() == 0 { MAX_LATENT_RANK as u32 } else { 0 };
-        self.rotated.load_rows(row, &maps[1], [column, a, b, c], barrier);
+        self.rotated.stream_rows(row, &maps[1], [column, a, b, c], barrier, is_last_use);
     }
 
     fn scores(&self, keys: &Self) -> Acc<KEYS> {
@@ -174,7 +182,7 @@ impl<T: Half, const HALF: usize, const STAGES: usize> Shared<T, HALF, STAGES> {
             let q = queries.advance().wait_empty();
             if elect_one() {
                 let barrier = q.full_barrier().expect((p.tiling.rows() * Stage::<T, HALF>::ROW_BYTES) as usize);
-                q.load_rows(p, 0, &maps.q, [job.first_head, job.first_query, job.sequence], barrier);
+                q.load_rows(p, 0, &maps.q, [job.first_head, job.first_query, job.sequence], barrier, false);
             }
             for first in (0..tiles.count).map(|tile| tiles.first_key + tile * KEYS as u32) {
                 let key = first + own_row;
@@ -188,7 +196,7 @@ impl<T: Half, const HALF: usize, const STAGES: usize> Shared<T, HALF, STAGES> {
                 }
                 sync_warp();
                 if own_row < KEYS as u32 {
-                    stage.load_rows(p, own_row, &maps.cache, origin, stage.full_barrier());
+                    stage.load_rows(p, own_row, &maps.cache, origin, stage.full_barrier(), params.reads_keys_once);
                 }
             }
         });

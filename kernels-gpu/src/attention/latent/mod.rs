@@ -42,6 +42,8 @@ pub struct LatentParams {
     pub panel_rows: u32,
     /// Whether the rows of out are made of whole, aligned runs of four elements.
     pub has_aligned_fours: bool,
+    /// Whether each sequence has one tile. Its keys then leave L2 first, and the code and the partial results stay.
+    pub reads_keys_once: bool,
 }
 
 /// Settings of the tensor cores' kernels on the latent cache.

@@ -50,5 +50,5 @@ pub fn finish_softmax(p: &Params, job: &Job, rows: [u32; 2], softmax: &OnlineSof
 /// Stores the channels of these `rows` from `start` on.
 #[cfg_attr(target_arch = "nvptx64", inline(always))]
 pub fn store<const N: usize>(params: &LatentParams, job: impl Fn() -> Job, rows: [u32; 2], start: u32, out: &Acc<N>) {
-    store_channels(&params.op, job, rows, start, out, false, params.has_aligned_fours);
+    store_channels::<N, true>(&params.op, job, rows, start, out, false, params.has_aligned_fours);
 }

@@ -7,7 +7,7 @@
 use core::ops::Range;
 
 use super::{LATENT_KEYS, LatentParams};
-use crate::arch::{block_idx, grid_dim, lane_id, store_global, warp_shuffle_idx};
+use crate::arch::{block_idx, grid_dim, lane_id, warp_shuffle_idx};
 use crate::attention::job::{Job, WHOLE};
 use crate::attention::splits::TileSplits;
 
@@ -50,7 +50,6 @@ impl LatentParams {
         // The list has an entry for each tile or for each team, whichever are fewer. At most one divided tile starts in a share.
         let lists = leads & (head_group == 0) & (lane_id() == 0) & p.splits.divided.is_given();
         let lists_by_team = teams < p.tiling.tiles;
-        store_global(p.splits.counts.at([1]), teams.min(p.tiling.tiles), lists & (team == 0));
         if lists & lists_by_team {
             TileSplits { tile: 0, first: 0, count: 0 }.store(&p.splits.divided, team);
         }

@@ -25,9 +25,9 @@ pub struct Splits {
     pub counts: AnyTensor<1>,
     /// `[splits, 4]`, if there is a schedule: each split's tile, and that tile's first split and count of splits.
     pub owners: AnyTensor<2>,
-    /// The same for each tile that has several. An entry with fewer is passed over.
+    /// The same for each tile that has several. An entry with fewer is passed over. Without `counts`, all are written.
     pub divided: AnyTensor<2>,
-    /// `[splits × head groups, rows, Dv]` in f32: each split's own output.
+    /// `[splits × head groups, rows, Dv]`: each split's own output. It is in f32, or on the latent cache in out's type.
     pub partials: Tensor<3>,
     /// `[splits × head groups, rows, 4]`: each split's softmax maximum and sum, and the shift of the row's logits.
     pub statistics: Tensor<3>,
@@ -77,13 +77,13 @@ impl Splits {
         if self.counts.is_given() { TileSplits::load(&self.owners, split) } else { self.even(split / self.each.max(1)) }
     }
 
-    /// How many of these `tiles` have several splits, if any can.
-    fn divided_count(&self, tiles: u32) -> u32 {
-        if self.counts.is_given() { load_global(self.counts.at([1]), true) } else { tiles }
+    /// How many tiles may have several splits, where the list has `room` for so many.
+    fn divided_count(&self, room: u32) -> u32 {
+        if self.counts.is_given() { load_global(self.counts.at([1]), true) } else { room }
     }
 
     fn divided_tile(&self, index: u32) -> TileSplits {
-        if self.counts.is_given() { TileSplits::load(&self.divided, index) } else { self.even(index) }
+        if self.divided.is_given() { TileSplits::load(&self.divided, index) } else { self.even(index) }
     }
 
     fn even(&self, tile: u32) -> TileSplits {
