@@ -4,6 +4,7 @@ use proptest::sample::select;
 
 use crate::data::{Data, Random};
 use crate::lab::{Lab, Setup};
+use crate::placed::Layout;
 use crate::strategies::*;
 
 crate::tests![
@@ -14,6 +15,8 @@ crate::tests![
     every_naming_gives_the_same_bits,
     live_weights_give_a_snapshots_bits,
     every_hopper_variant,
+    weights_stream_for_several_rounds,
+    products_in_clusters,
     every_ampere_variant;
     in both tiers:
     f16_does_not_overflow,
@@ -70,12 +73,15 @@ impl Inputs {
         options.gate_input = Some(random.pick(&[GateInput::Raw, GateInput::Normalized]));
         options.eps = random.pick(&[1e-5, 0.3]);
         options.precision = setup.precision;
+        // Where the pair repeats along k, a signed mask can cancel m exactly. Its norm is then not well-conditioned.
+        let largest = if setup.layout == Layout::Broadcast { 2.0 } else { -2.0 };
         Self {
             weights: weights(&mut random, channels, hidden, biases),
             options,
             pair: random.uniform(setup.dtype, &[batch, size, size, channels], -1.0, 2.0),
-            mask: mask_type
-                .map(|dtype| Data::from_fn(dtype, &[batch, size, size], |_| random.pick(&[0.0, 1.0, 1.0, 1.5, -2.0]))),
+            mask: mask_type.map(|dtype| {
+                Data::from_fn(dtype, &[batch, size, size], |_| random.pick(&[0.0, 1.0, 1.0, 1.5, largest]))
+            }),
             residual,
             is_live: random.0.bool(),
         }
@@ -145,6 +151,10 @@ fn on_hopper(device: &Device) {
     let shape = (size(batch), size(largest), select(&[64, 128, 256, 384][..]), select(&[64, 64, 128, 256][..]));
     for_all(device, 8, (setup(), shape.prop_map_into()), holds);
     for_all(device, 1, (setup(), (65..67usize).prop_map(|size| [1, size, 64, 64])), holds);
+    if device.is_gpu() {
+        let shape = (size(2), 60..200usize, select(&[64, 128, 256][..]), select(&[64, 192][..]));
+        for_all(device, 1, (setup(), shape.prop_map_into()), holds);
+    }
 }
 
 fn every_naming_gives_the_same_bits(device: &Device) {
@@ -286,4 +296,26 @@ fn every_hopper_variant(device: &Device) {
     for dtype in [DType::BF16, DType::F16] {
         directions.into_iter().for_each(|direction| hold(dtype, direction, [1, 193, 64, 64]));
     }
+}
+
+/// One cluster takes all the tiles, and the last round has too few for its second block.
+fn weights_stream_for_several_rounds(device: &Device) {
+    for (dtype, channels, hidden) in [(DType::BF16, 256, 192), (DType::F16, 384, 384), (DType::F32, 256, 320)] {
+        holds_in(
+            Direction::Outgoing,
+            device,
+            Setup { multiprocessors: 2, ..Setup::fastest(dtype) },
+            [1, 5, channels, hidden],
+        );
+    }
+}
+
+/// With three rows of tiles, some pairs share their b and some do not. The last tile across is the narrower.
+fn products_in_clusters(device: &Device) {
+    holds_in(
+        Direction::Incoming,
+        device,
+        Setup { multiprocessors: 4, ..Setup::fastest(DType::BF16) },
+        [1, 258, 64, 64],
+    );
 }

@@ -1,9 +1,8 @@
-//! What the tensor-core tiers do with a tile of results: the gate, the last norm, and the output's stores.
+//! What the tensor-core tiers do with a tile of results: the gate and the last norm.
 
 use core::array::from_fn;
 
-use super::Params;
-use crate::arch::{Bf16, Half, fma, lane_id, load_global, recip, rsqrt, sigmoid, store_global, tanh};
+use crate::arch::{Bf16, Half, fma, recip, rsqrt, sigmoid, tanh};
 use crate::tile::{Acc, Place, Tile, lanes_sum};
 
 /// The type of the pair and of the output. Both move in chunks of 16 bytes.
@@ -17,8 +16,8 @@ pub trait Activation: Sized + 'static {
 
     fn chunk(element: impl Fn(usize) -> f32) -> [u32; 4];
 
-    /// A warp's 16 rows of a tile, from `row` on.
-    fn read<const C: usize>(tile: &Tile<Self, 64, C>, row: u32) -> Acc<C>;
+    /// The words of the thread's two rows, among the warp's 16 from `row` on, and zeros after them.
+    fn read_rows<const C: usize, const WORDS: usize>(tile: &Tile<Self, 64, C>, row: u32) -> [[u32; WORDS]; 2];
 }
 
 impl Activation for f32 {
@@ -32,8 +31,9 @@ impl Activation for f32 {
         from_fn(|index| element(index).to_bits())
     }
 
-    fn read<const C: usize>(tile: &Tile<Self, 64, C>, row: u32) -> Acc<C> {
-        tile.read_floats(row)
+    fn read_rows<const C: usize, const WORDS: usize>(tile: &Tile<Self, 64, C>, row: u32) -> [[u32; WORDS]; 2] {
+        let rows = tile.read_floats(row);
+        [0, 1].map(|half| from_fn(|word| if word < C / 4 { rows[Place::of(half, word)].to_bits() } else { 0 }))
     }
 }
 
@@ -48,14 +48,25 @@ impl<T: Half> Activation for T {
         from_fn(|pair| T::pack([element(2 * pair), element(2 * pair + 1)]))
     }
 
-    fn read<const C: usize>(tile: &Tile<Self, 64, C>, row: u32) -> Acc<C> {
-        tile.read(row, 0).widen()
+    fn read_rows<const C: usize, const WORDS: usize>(tile: &Tile<Self, 64, C>, row: u32) -> [[u32; WORDS]; 2] {
+        let rows = tile.read::<C>(row, 0);
+        [0, 1].map(|half| from_fn(|word| if word < C / 8 { rows.square(word / 2)[word % 2 * 2 + half] } else { 0 }))
     }
 }
 
-/// `2 · half_value · sigmoid(2 · half_gate)`. One special instruction is accurate enough for bf16.
+/// `2 · half_value · sigmoid(2 · half_gate)`.
 pub fn gated<T: Half>(half_value: f32, half_gate: f32) -> f32 {
-    if T::IS_F16 { 2.0 * half_value * sigmoid(2.0 * half_gate) } else { fma(half_value, tanh(half_gate), half_value) }
+    opened::<T>(half_value, activated::<T>(half_gate))
+}
+
+/// The first part of that. One special instruction is accurate enough for bf16.
+pub fn activated<T: Half>(half_gate: f32) -> f32 {
+    if T::IS_F16 { sigmoid(2.0 * half_gate) } else { tanh(half_gate) }
+}
+
+/// The second part.
+pub fn opened<T: Half>(half_value: f32, activated: f32) -> f32 {
+    if T::IS_F16 { 2.0 * half_value * activated } else { fma(half_value, activated, half_value) }
 }
 
 /// The sums of m and of its squares at a thread's two positions. m has 16 bits, so one pass in f32 loses nothing more.
@@ -81,36 +92,10 @@ impl Moments {
     }
 }
 
-/// The output channel that row `row` of the weights must make, for an output with `per_chunk` elements in 16 bytes.
-/// In that order, a thread's results are whole chunks.
-pub fn output_channel(row: u32, per_chunk: u32) -> u32 {
+/// The channel that a register tile holds in this `column`, if a thread's part of each row is whole chunks of `per_chunk`.
+pub fn chunked_channel(column: u32, per_chunk: u32) -> u32 {
     let per_chunk = per_chunk.max(1);
-    let slot = row / 8 * 2 + row % 2;
-    let lane = row % 8 / 2;
+    let slot = column / 8 * 2 + column % 2;
+    let lane = column % 8 / 2;
     (slot / per_chunk * 4 + lane) * per_chunk + slot % per_chunk
-}
-
-/// Stores the 64 channels from `first` on of one of the thread's two positions, which is `index` in the output. With a
-/// residual, it adds the pair's.
-pub fn store_position<A: Activation>(
-    p: &Params,
-    index: [u32; 4],
-    first: u32,
-    out: &Acc<64>,
-    half: usize,
-    exists: bool,
-) {
-    let offset = u64::from(first * size_of::<A>() as u32 + 16 * (lane_id() % 4));
-    let chunks = 16 / A::PER_CHUNK;
-    let mut values: [f32; 16] = from_fn(|slot| out[Place::of(half, slot)]);
-    if p.residual {
-        for chunk in 0..chunks {
-            let pair = load_global(p.pair.at(index) + offset + 64 * chunk as u64, exists);
-            (0..A::PER_CHUNK).for_each(|i| values[chunk * A::PER_CHUNK + i] += A::element(pair, i));
-        }
-    }
-    for chunk in 0..chunks {
-        let words = A::chunk(|i| values[chunk * A::PER_CHUNK + i]);
-        store_global(p.out.at(index) + offset + 64 * chunk as u64, words, exists);
-    }
 }

@@ -4,7 +4,7 @@
 
 use core::array::from_fn;
 
-use super::epilogue::output_channel;
+use super::epilogue::chunked_channel;
 use crate::arch::{block_idx, fma, inverse_power_of_two, kernel, lane_id, recip, rsqrt, store_global, thread_idx};
 use crate::tile::lanes_sum;
 use crate::{Block, Tensor};
@@ -59,8 +59,10 @@ pub struct PackLayer {
     pub columns: u32,
     /// Each packed row is padded with zeros to this length, by less than 32.
     pub padded_columns: u32,
-    /// Orders the rows for a result that is stored so many channels at a time: see `output_channel`. 2 keeps them.
-    pub per_chunk: u32,
+    /// Orders the rows for a result that is stored so many channels at a time: see `chunked_channel`. 2 keeps them.
+    pub rows_per_chunk: u32,
+    /// Orders the columns likewise, for an input that is loaded so.
+    pub columns_per_chunk: u32,
     /// Multiplies the weight and the bias.
     pub factor: f32,
     /// How its rows are brought into range.
@@ -89,7 +91,7 @@ fn pack(_: &(), layers: &[PackLayer; PACK_LAYERS], _: &Shared) {
     if row >= layer.rows {
         return;
     }
-    let source = output_channel(row, layer.per_chunk);
+    let source = chunked_channel(row, layer.rows_per_chunk);
     let own_bias = layer.bias.fetch::<1>(|_| (layer.bias.at([source]), layer.bias.is_given()));
 
     let mut sum = 0.0;
@@ -138,7 +140,7 @@ impl PackLayer {
     fn fold(&self, row: u32, first: u32) -> ([f32; IN_FLIGHT], f32) {
         let fetch = |vector: Tensor<1>| {
             vector.fetch::<IN_FLIGHT>(|i| {
-                let column = own_column(first, i);
+                let column = chunked_channel(own_column(first, i), self.columns_per_chunk);
                 (vector.at([column]), vector.is_given() && column < self.columns)
             })
         };

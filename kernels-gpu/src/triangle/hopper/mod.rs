@@ -8,21 +8,26 @@
 
 mod input;
 mod output;
+mod output_rows;
 mod pair;
 mod units;
 mod weights;
 
 pub use input::*;
 pub use output::*;
+pub use weights::Round;
 
 use super::Params;
-use crate::arch::{block_idx, grid_dim, grow_registers};
-use crate::{DType, Maps, Tensor, TensorMap};
+use crate::arch::{block_idx, cluster_rank, grid_dim, grow_registers};
+use crate::tile::{Place, Warpgroup};
+use crate::{DType, Divisor, Maps, Tensor, TensorMap};
 
 /// Positions in a tile, and the step in which H may grow.
 pub const HOPPER_TILE: u32 = 64;
+/// The largest C.
+const HOPPER_MAX_CHANNELS: usize = 384;
 /// The largest H.
-pub const HOPPER_MAX_HIDDEN: usize = 256;
+pub const HOPPER_MAX_HIDDEN: usize = 384;
 
 /// Tensor maps of the Hopper kernels, with their axes innermost first.
 #[derive(Clone, Copy, Debug)]
@@ -45,10 +50,16 @@ unsafe impl Maps for HopperMaps {}
 pub struct HopperParams {
     /// The call.
     pub op: Params,
+    /// `[B, N, N, 2]` in f32, if the output's gate reads the normalized pair: each position's mean, and one over its deviation.
+    pub moments: Tensor<4>,
     /// In f16, `[B, H, tiles of the product across, N]`: the unit of each row of each tile of m.
     pub mixed_units: Tensor<4>,
     /// Columns in such a tile.
     pub mixed_tile_width: u32,
+    /// The tiles in one row of the pair.
+    pub tiles_per_row: Divisor,
+    /// N.
+    pub rows_per_pair: Divisor,
 }
 
 /// Settings of the input and output projections.
@@ -57,10 +68,19 @@ pub struct HopperSettings {
     pub dtype: DType,
     /// C.
     pub channels: usize,
+    /// The channels of m that shared memory holds, which limit H.
+    pub hidden: usize,
     /// Warpgroups that take tiles.
     pub consumers: usize,
     /// Stages of the weights' pipeline.
     pub stages: usize,
+}
+
+impl HopperSettings {
+    /// Whether the pair comes through shared memory: see `pair`.
+    pub const fn is_staged(&self) -> bool {
+        self.channels * self.dtype.size() <= 512
+    }
 }
 
 /// Where a tile lies.
@@ -73,28 +93,34 @@ struct Position {
     is_real: bool,
 }
 
+impl Position {
+    /// The j of the thread's row `half`.
+    fn column(&self, half: u32, warpgroup: Warpgroup) -> u32 {
+        self.j + warpgroup.first_row() + Place::rows()[0] + 8 * half
+    }
+}
+
 impl HopperParams {
     /// The number of tiles.
     pub fn tiles(&self) -> usize {
         self.op.batch as usize * self.op.size as usize * self.op.size.div_ceil(HOPPER_TILE) as usize
     }
 
-    /// How many tiles each of this block's `consumers` takes.
+    /// How many tiles each of this block's `consumers` takes. That is the same in all of a cluster.
     fn rounds(&self, consumers: u32) -> u32 {
-        (self.tiles() as u32 - block_idx() * consumers).div_ceil((grid_dim() * consumers).max(1))
+        (self.tiles() as u32 - (block_idx() - cluster_rank()) * consumers).div_ceil((grid_dim() * consumers).max(1))
     }
 
     fn position(&self, round: u32, warpgroup: u32, consumers: u32) -> Position {
         let tile = (round * grid_dim() + block_idx()) * consumers + warpgroup;
         let tiles = self.tiles() as u32;
-        let last_real = tile.min(tiles - 1);
-        let size = self.op.size.max(1);
-        let (row, part) = (last_real / size.div_ceil(HOPPER_TILE), last_real % size.div_ceil(HOPPER_TILE));
-        Position { batch: row / size, i: row % size, j: part * HOPPER_TILE, is_real: tile < tiles }
+        let (row, part) = self.tiles_per_row.divide(tile.min(tiles - 1));
+        let (batch, i) = self.rows_per_pair.divide(row);
+        Position { batch, i, j: part * HOPPER_TILE, is_real: tile < tiles }
     }
 }
 
 /// Gives one of the `CONSUMERS` its share of the registers that the producer leaves.
 fn take_registers<const CONSUMERS: usize>() {
-    if CONSUMERS == 3 { grow_registers::<160>() } else { grow_registers::<232>() }
+    if CONSUMERS == 3 { grow_registers::<160>() } else { grow_registers::<240>() }
 }
