@@ -24,7 +24,7 @@ pub fn fit(call: &Call) -> Result<(), Unfit> {
         return Err("each channel has its own gate, and the type is f16".into());
     }
     // Such a call still passes its states on, and has no segment to do it.
-    if call.sequences.tokens == 0 {
+    if call.sequences.tokens == 0 || call.sequences.count == 0 {
         return Err("there are no tokens".into());
     }
     Ok(())

@@ -11,6 +11,7 @@ use crate::{DType, Result, Tier};
 
 /// A kernel that can make a call's summaries, or its outputs.
 pub trait ChunkedKernel {
+    /// Its times are the microseconds that an H100 was measured to take for a chunk.
     fn pass(&self, call: &Call, planner: &Planner) -> Pass;
 
     /// For a backward pass, the time of a chunk in the summaries that it adds to a split.

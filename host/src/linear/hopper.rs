@@ -79,7 +79,7 @@ impl ChunkedKernel for Hopper<'_> {
     fn pass(&self, call: &Call, planner: &Planner) -> Pass {
         let HopperSettings { delta, key_dim, columns, writes, .. } = self.kernel.settings;
         let [additive_time, delta_time] = match (writes, key_dim, columns) {
-            (Writes::Summaries | Writes::Checkpoints, ..) => [0.75, 2.8],
+            (Writes::Summaries, ..) => [0.75, 2.8],
             (Writes::NormedOutputs, ..) => [f64::NAN, 3.8],
             (Writes::Outputs, 256, _) => [1.8, 3.0],
             (Writes::Outputs, 128, 64) => [2.1, 1.85],

@@ -42,7 +42,7 @@ pub fn plan_before_norm(
         return Ok(all);
     }
     if fits_decode && has_only_decodes(&call.sequences) {
-        planner.pass_over(Tier::Ampere, format!("there are at most {DECODE_TOKENS} tokens a sequence"));
+        planner.pass_over(Tier::Ampere, "the sequences are short".into());
         return plan_decode(call, params, planner).map(|()| all);
     }
     if !(fits_decode && may_mix(call, planner)) {
@@ -130,7 +130,7 @@ pub fn params(call: &Call, out: &View, returned: Option<&View>) -> Params {
         k: op.k.param(),
         v: op.v.param(),
         out: out.param(),
-        gate: if call.has_channel_gates() { op.gate.permuted(&[0, 1, 2]).param() } else { op.gate.param() },
+        gate: op.gate.permuted(&[0, 1, 2]).param(),
         beta: optional_param(op.beta.as_ref()),
         initial_state: optional_param(initial_state.as_ref()),
         final_state: optional_param(final_state.as_ref()),

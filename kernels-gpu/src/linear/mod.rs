@@ -4,6 +4,7 @@
 //!
 //! | file | what it holds |
 //! |---|---|
+//! | `gate` | a gate as the decay that the recurrence applies |
 //! | `general` | the recurrence in f32, token by token |
 //! | `decode`, `lane_state` | a few tokens a sequence |
 //! | `chunk` | the mathematics of the chunked form, on one chunk of 64 tokens |

@@ -23,8 +23,8 @@ pub struct SequenceSplit {
     pub states: Tensor<4>,
     /// That segment's transition: `[boundaries, H, K, K]` if that is a matrix, and otherwise one factor for each head.
     pub transitions: Tensor<4>,
-    /// `[boundaries, H, K, V]`, with a pool whose first segments are included: the initial state, at the sequence's first boundary. The last segment may
-    /// overwrite the slot before the first has read it.
+    /// `[boundaries, H, K, V]`: a copy of each split sequence's initial state, at its first boundary. Its last segment may
+    /// overwrite the slot before the first has read it. It is given only with a pool and [`FirstSegments::Included`].
     pub saved: Tensor<4>,
     /// If another launch takes the short sequences, the numbers of the segments of the others, and then `NO_SEGMENT`.
     pub scheduled: Tensor<1>,

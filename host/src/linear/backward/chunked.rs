@@ -19,7 +19,7 @@ use crate::tma::tensor_map;
 use crate::view::optional_param;
 use crate::{DType, Result, View};
 
-const MAX_HEAD_DIM: usize = 128;
+const MAX_CHUNKED_HEAD_DIM: usize = 128;
 /// Each round rounds the sums of grouped heads to 16 bits.
 const MAX_ROUNDS: usize = 4;
 /// The 16-bit elements in 16 bytes.
@@ -29,8 +29,8 @@ pub fn fit(call: &Call) -> Result<(), Unfit> {
     if call.has_channel_gates() {
         return Err("each channel has its own gate".into());
     }
-    if call.key_dim.max(call.value_dim) > MAX_HEAD_DIM {
-        return Err(format!("K or V is above {MAX_HEAD_DIM}"));
+    if call.key_dim.max(call.value_dim) > MAX_CHUNKED_HEAD_DIM {
+        return Err(format!("K or V is above {MAX_CHUNKED_HEAD_DIM}"));
     }
     ampere::fit(call)
 }

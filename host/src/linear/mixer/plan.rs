@@ -39,7 +39,7 @@ fn plan_decode(call: &Call, out: &View, planner: &mut Planner) -> Result<()> {
     let kernel =
         fitting.unwrap_or_else(|| MIXER_DECODE.get(|kernel| !kernel.single_step && kernel.columns == MAX_HEAD_DIM));
     let clusters = [params.rule.sequences.spans() as usize, call.op.key_heads];
-    planner.launch_clusters(kernel, &clusters, cluster_size, MixerDecodeParams { mixer: params, cluster_size })
+    planner.launch_clusters(kernel, &clusters, cluster_size, (), MixerDecodeParams { mixer: params, cluster_size })
 }
 
 fn plan_prefill(call: &Call, out: &View, planner: &mut Planner) -> Result<()> {

@@ -36,6 +36,7 @@ crate::tests![
     one_head_of_q_and_k_may_be_expanded,
     a_state_may_be_expanded_over_either_axis,
     no_tokens_pass_the_states_on,
+    no_sequences_leave_a_pool_alone,
     the_same_bits,
     bad_indices;
     in both tiers:

@@ -1,6 +1,6 @@
 //! What a server relies on: states from call to call, packed batches, and speculative decoding.
 
-use ferrokern::{DType, Device, GateSpace, LinearAttention, Rule, StateLayout, Tier};
+use ferrokern::{DType, Device, GateSpace, LinearAttention, Rule, StateLayout, StatePool, Tier};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -98,6 +98,18 @@ pub fn no_tokens_pass_the_states_on(device: &Device) {
         let case = Case { lengths: vec![0, 0], packed, states, ..Case::single(setup, 0, 9, Rule::Delta) };
         Inputs { return_state: true, ..case.inputs() }.hold(device, &setup);
     }
+}
+
+pub fn no_sequences_leave_a_pool_alone(device: &Device) {
+    let setup = Setup::plain(DType::BF16);
+    setup.compare(device, setup.tolerance(), |lab| {
+        let [x, gate] = [&[0, 10, 2, 128][..], &[0, 10, 2]].map(|shape| lab.upload(&Data::new(DType::BF16, shape, [])));
+        let indices = lab.upload(&Data::new(DType::I32, &[0], []));
+        let mut pool = lab.upload(&Random::new(0).centred(DType::F32, &[1, 2, 128, 128], 1.0));
+        let mut op = LinearAttention::new(&x, &x, &x, &gate);
+        op.pool = Some(StatePool::new(pool.view_mut(), indices.view()));
+        lab.run(&op)
+    });
 }
 
 pub fn a_state_may_be_expanded_over_either_axis(device: &Device) {

@@ -8,7 +8,7 @@ mod scores;
 mod state;
 mod tiles;
 
-use self::state::{WarpState, own_column};
+use self::state::WarpState;
 use self::tiles::{Loader, Places};
 use super::backward::checkpoints::{Checkpoints, CommonUnit, Note};
 use super::chunk::factors::TokenFactors;
@@ -18,6 +18,7 @@ use super::{CHUNK, ChunkedParams};
 use crate::DType::{BF16, F16};
 use crate::arch::{Half, copy_async_wait, kernel, sync_threads, thread_idx, warp_vote_all};
 use crate::dtype::type_of;
+use crate::linear::chunk::warp_column;
 use crate::tile::{Array, Tile, Warpgroup};
 use crate::{Block, DType};
 
@@ -206,7 +207,7 @@ fn chunked<
         if let Some(checkpoints) = checkpoints {
             let work = shared.places.work.get();
             let columns = shared.units[0].narrow_in_block::<T, K>(&state.get(&read), THREADS);
-            checkpoints.state(p, &work, first).store(own_column(), &columns);
+            checkpoints.state(p, &work, first).store(warp_column(), &columns);
             if p.delta {
                 checkpoints.inverse::<T>(&work, first).store_tile::<T, THREADS, _, _>(&shared.inverse, 1.0);
             }
@@ -227,7 +228,7 @@ fn chunked<
                 // The warp has read its own columns of v, so they can stage W.
                 shared.places.out.get().rows(&p.out, params.is_aligned, first).store_transposed(
                     chunk.v,
-                    own_column(),
+                    warp_column(),
                     &written,
                 );
             }

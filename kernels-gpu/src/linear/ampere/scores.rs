@@ -1,5 +1,5 @@
 //! The phase that prepares a chunk's two 64 × 64 matrices. All warps share the matrix to invert. Then the first four invert
-//! it, while the last four make the scores.
+//! it, while the last four make the scores. In a block of four warps, the same ones do both in turn.
 
 use super::AmpereParams;
 use super::products::add_step;

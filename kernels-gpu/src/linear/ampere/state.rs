@@ -2,18 +2,15 @@
 
 use super::AmpereParams;
 use super::products::{add_step, add_triangular, add_whole};
-use crate::arch::{Half, exp2, inverse_power_of_two, lane_id, thread_idx, warp_shuffle_idx};
+use crate::arch::{Half, exp2, inverse_power_of_two, lane_id, warp_shuffle_idx};
 use crate::linear::CHUNK;
 use crate::linear::chunk::part::Part;
 use crate::linear::chunk::recurrence::with_column;
-use crate::linear::chunk::state::{StateColumns, Units, finish_output, prediction_errors, start_output, state_update};
+use crate::linear::chunk::state::{Units, finish_output, prediction_errors, start_output, state_update};
+use crate::linear::chunk::state_columns::StateColumns;
+use crate::linear::chunk::warp_column;
 use crate::linear::chunk::{Chunk, Work};
 use crate::tile::{Acc, Major, Place, Side, Tile};
-
-/// Where the warp's columns start among the block's.
-pub(super) fn own_column() -> u32 {
-    thread_idx() / 32 * 16
-}
 
 pub(super) struct WarpState<const K: usize> {
     state: Acc<K>,
@@ -29,7 +26,7 @@ pub(super) struct Read {
 impl<const K: usize> WarpState<K> {
     /// Unless the launch `knows_states` at the boundaries, only a first segment starts from one.
     pub fn load(params: &AmpereParams, work: &Work, knows_states: bool) -> Self {
-        Self { state: StateColumns::new(&params.chunked, *work, own_column()).load_first(knows_states) }
+        Self { state: StateColumns::new(&params.chunked, *work, warp_column()).load_first(knows_states) }
     }
 
     /// The state after [`read`](Self::read).
@@ -39,7 +36,7 @@ impl<const K: usize> WarpState<K> {
 
     /// `log_decay` is that of the whole segment. Only the first thread needs it.
     pub fn store(&self, params: &AmpereParams, work: &Work, log_decay: f32) {
-        let columns = StateColumns::new(&params.chunked, *work, own_column());
+        let columns = StateColumns::new(&params.chunked, *work, warp_column());
         if params.has_output {
             columns.store_final(&self.state);
         } else {
@@ -88,18 +85,22 @@ impl<const K: usize> WarpState<K> {
     ) -> Acc<64> {
         let factors = chunk.factors;
         let (written, written_units) = if params.chunked.op.delta {
-            let values = (chunk.v, own_column());
+            let values = (chunk.v, warp_column());
             let (errors, units) = prediction_errors((read.by_keys, read.units), values, true, factors);
             (add_triangular(Acc::zero(), &errors, inverse).narrow(), units)
         } else {
-            (chunk.v.read_transposed(0, own_column()), [1.0; 2])
+            (chunk.v.read_transposed(0, warp_column()), [1.0; 2])
         };
         if params.has_output {
             let by_queries = if Self::DEFERS_QUERIES { self.times(chunk.q, true) } else { read.by_queries };
             let sums = start_output::<T>((by_queries, read.units), written_units, factors);
             let values = finish_output::<T>(add_triangular(sums, &written, scores), written_units, factors);
             // The warp has read its own columns of v, so they can stage the outputs.
-            out.rows(&params.chunked.op.out, params.is_aligned, first).store_transposed(chunk.v, own_column(), &values);
+            out.rows(&params.chunked.op.out, params.is_aligned, first).store_transposed(
+                chunk.v,
+                warp_column(),
+                &values,
+            );
         }
 
         let decay = exp2(factors.log_decay.get(CHUNK - 1));
@@ -123,7 +124,7 @@ impl<const K: usize> WarpState<K> {
         let p = &params.chunked.op;
         let job = &work.segment.job;
         let output = |token: u32, values: [f32; 2]| {
-            let columns = Place::rows().map(|row| work.first_column + own_column() + row);
+            let columns = Place::rows().map(|row| work.first_column + warp_column() + row);
             p.out.store::<2>(|half| {
                 let is_own = lane_id().is_multiple_of(4) && columns[half] < p.value_dim;
                 (p.out.at(job.value_at(first + token, columns[half])), values[half], is_own)
@@ -135,7 +136,7 @@ impl<const K: usize> WarpState<K> {
         let state = self.get(&read);
         let mut written = Acc::zero();
         let solved = |token, values| written = with_column(&written, token, values);
-        self.state = chunk.step_through(state, own_column(), tokens, !work.is_transition, key, (output, solved));
+        self.state = chunk.step_through(state, warp_column(), tokens, !work.is_transition, key, (output, solved));
         written
     }
 }

@@ -27,15 +27,17 @@ use super::{Job, Params};
 use crate::Tensor;
 use crate::arch::{lane_id, thread_idx};
 
-/// The gradients that a call reads and writes, each shaped like its tensor in [`Params`]. That of v is the call's `out`.
+/// The gradients that a call reads and writes, each shaped like its tensor in [`Params`]. That of v goes to
+/// [`Params::out`].
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Gradients {
-    /// Read.
+    /// The output's, which is read.
     pub out: Tensor<4>,
     /// Read, if given.
     pub final_state: Tensor<4>,
     /// `[B, S, H, K]`: each head's share. Under `normalize` it has the norm's factor, but not yet its projection.
+    /// Where a group's heads take turns to add theirs up, it has only the key heads.
     pub q: Tensor<4>,
     /// As q.
     pub k: Tensor<4>,

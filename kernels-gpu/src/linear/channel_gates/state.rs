@@ -6,10 +6,11 @@ use core::convert::identity;
 use super::{ChannelGatesParams, STEP, Shared, Stage, VALUE_STAGES};
 use crate::Tensor;
 use crate::arch::{
-    Bf16, copy_async_commit, copy_async_wait, exp2, fma, lane_id, rolled, thread_idx, warp_shuffle_idx, warp_vote_all,
+    Bf16, copy_async_commit, copy_async_wait, exp2, fma, lane_id, rolled, warp_shuffle_idx, warp_vote_all,
 };
 use crate::linear::chunk::Work;
-use crate::linear::chunk::state::StateColumns;
+use crate::linear::chunk::state_columns::StateColumns;
+use crate::linear::chunk::warp_column;
 use crate::linear::gate::clamped_log2;
 use crate::linear::{Job, Params};
 use crate::tile::{Acc, Major, Place, Side, lanes_sum};
@@ -21,7 +22,7 @@ pub(super) fn advance<const K: usize, const V: usize, const STAGES: usize>(
 ) {
     let p = &params.chunked.op;
     let job = &work.segment.job;
-    let mut state = StateColumns::new(&params.chunked, *work, own_column()).load_first::<K>(params.has_output);
+    let mut state = StateColumns::new(&params.chunked, *work, warp_column()).load_first::<K>(params.has_output);
     if warp_vote_all(work.segment.is_first && job.span.len > 0) {
         let gates = (&p.gate, job.channel_gate(p, 0, 0));
         state = map_with_row(p, &state, gates, identity, |x, gate, _| if gate == p.reset_gate { 0.0 } else { x });
@@ -29,7 +30,7 @@ pub(super) fn advance<const K: usize, const V: usize, const STAGES: usize>(
 
     let values = |step: u32| &shared.values[step as usize % VALUE_STAGES];
     let load_values = |step: u32| {
-        shared.v.get().rows(&p.v, params.has_aligned_values, step * STEP).load_square(values(step), own_column());
+        shared.v.get().rows(&p.v, params.has_aligned_values, step * STEP).load_square(values(step), warp_column());
         copy_async_commit();
     };
     rolled(VALUE_STAGES as u32 - 1).for_each(load_values);
@@ -40,12 +41,12 @@ pub(super) fn advance<const K: usize, const V: usize, const STAGES: usize>(
         let stage = shared.stage(step);
         let first = step * STEP;
         if warp_vote_all(stage.is_well_conditioned.get(0) != 0) {
-            let own = values(step).read_transposed(0, own_column()).widen();
+            let own = values(step).read_transposed(0, warp_column()).widen();
             if !params.has_output {
                 stage.advance::<false>(p, &mut state, own);
             } else if let Some(out) = stage.advance::<true>(p, &mut state, own) {
                 let rows = shared.out.get().rows(&p.out, params.has_aligned_values, first);
-                rows.store_transposed(values(step), own_column(), &out);
+                rows.store_transposed(values(step), warp_column(), &out);
             }
         } else {
             for row in 0..warp_shuffle_idx(STEP.min(shared.work.get().segment.job.span.len - first), 0) {
@@ -55,7 +56,7 @@ pub(super) fn advance<const K: usize, const V: usize, const STAGES: usize>(
     }
     copy_async_wait::<0>();
 
-    let columns = StateColumns::new(&params.chunked, shared.work.get(), own_column());
+    let columns = StateColumns::new(&params.chunked, shared.work.get(), warp_column());
     if params.has_output {
         columns.store_final(&state);
     } else {
@@ -75,7 +76,7 @@ impl WarpColumns {
     fn new(p: &Params, work: &Work) -> Self {
         // A transition has no values.
         let end = if work.is_transition { 0 } else { p.value_dim };
-        Self { job: work.segment.job, first: work.first_column + own_column(), end }
+        Self { job: work.segment.job, first: work.first_column + warp_column(), end }
     }
 
     /// The address in `x` of the thread's element of one `token` in its column `half`, and whether it exists.
@@ -83,11 +84,6 @@ impl WarpColumns {
         let column = self.first + Place::rows()[half];
         (x.at(self.job.value_at(token, column)), token < self.job.span.len && column < self.end)
     }
-}
-
-/// Where the warp's columns start among the block's.
-fn own_column() -> u32 {
-    thread_idx() / 32 * 16
 }
 
 /// Combines each element of the `state` with its key channel's entry of the row of `x` at `address`, once that is

@@ -8,7 +8,8 @@ use crate::linear::{Job, Params, inverse_norm};
 use crate::tensor::Fetched;
 use crate::tile::{Array, Tile, lanes_sum, prefix_sum};
 
-type PerToken = Array<f32, { CHUNK as usize }>;
+/// One number for each token of a chunk.
+pub type PerToken = Array<f32, { CHUNK as usize }>;
 
 #[repr(C)]
 pub struct TokenFactors {

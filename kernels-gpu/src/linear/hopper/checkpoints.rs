@@ -6,7 +6,7 @@ use super::state::{own_column, read_and_decay, solve, update};
 use crate::arch::{Half, thread_idx};
 use crate::linear::backward::checkpoints::Note;
 use crate::linear::chunk::recurrence::with_column;
-use crate::linear::chunk::state::StateColumns;
+use crate::linear::chunk::state_columns::StateColumns;
 use crate::linear::chunk::{StashedWork, chunks};
 use crate::linear::{Checkpoints, ChunkedParams};
 use crate::tile::{Acc, Frag, Stages, Warpgroup};

@@ -56,8 +56,6 @@ pub enum Writes {
     NormedOutputs,
     /// Each segment's contribution, and its transition too.
     Summaries,
-    /// What the backward pass needs.
-    Checkpoints,
 }
 
 use Writes::{NormedOutputs, Outputs, Summaries};
@@ -149,12 +147,12 @@ pub struct HopperCheckpointParams {
 }
 
 kernel! {
-    /// The first half of the backward pass, with a block for each segment and head. Memory bounds the additive rule's in
-    /// the Ampere tier already.
+    /// The first half of the backward pass, with a block for each segment and head. Only the delta rule in bf16 has one.
+    /// Other calls take the Ampere tier's, on Hopper too: under the additive rule, memory bounds that kernel already.
     pub static LINEAR_CHECKPOINTS_HOPPER: Hopper<ChunkedMaps, HopperCheckpointParams> = |S: HopperSettings|
         leave_checkpoints::<type_of!(S.dtype), { S.key_dim }, { S.stages() }, { S.inverters() }, { 2 * S.columns as u32 }>;
-    LINEAR_CHECKPOINTS_HOPPER_DELTA_BF16_64 { dtype: BF16, delta: true, key_dim: 64, columns: 64, writes: Writes::Checkpoints }
-    LINEAR_CHECKPOINTS_HOPPER_DELTA_BF16_128 { dtype: BF16, delta: true, key_dim: 128, columns: 128, writes: Writes::Checkpoints }
+    LINEAR_CHECKPOINTS_HOPPER_DELTA_BF16_64 { dtype: BF16, delta: true, key_dim: 64, columns: 64, writes: Outputs }
+    LINEAR_CHECKPOINTS_HOPPER_DELTA_BF16_128 { dtype: BF16, delta: true, key_dim: 128, columns: 128, writes: Outputs }
 }
 
 /// One chunk's buffers.

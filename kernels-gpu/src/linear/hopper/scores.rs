@@ -1,4 +1,5 @@
-//! The warpgroups that prepare all that a chunk needs and that does not depend on the state. Two take turns.
+//! The warpgroups that prepare all that a chunk needs and that does not depend on the state.
+//! There is one, or two that take turns: see `HopperSettings::inverters`.
 
 use super::Stage;
 use crate::Tier;

@@ -3,9 +3,8 @@
 use super::epilogue::Epilogue;
 use super::{Stage, blocks_per_multiprocessor};
 use crate::arch::{Half, exp2, lane_id, scheduling_barrier};
-use crate::linear::chunk::state::{
-    StateColumns, Units, finish_output, in_units, prediction_errors, start_output, state_update,
-};
+use crate::linear::chunk::state::{Units, finish_output, in_units, prediction_errors, start_output, state_update};
+use crate::linear::chunk::state_columns::StateColumns;
 use crate::linear::chunk::{StashedWork, chunks};
 use crate::linear::{CHUNK, ChunkedParams};
 use crate::tile::{Acc, Frag, InFlight, Place, Stages, Tile, Warpgroup, multiply};

@@ -5,7 +5,7 @@
 use super::Stage;
 use super::state::{own_column, read_and_decay, solve, update};
 use crate::arch::Half;
-use crate::linear::chunk::state::StateColumns;
+use crate::linear::chunk::state_columns::StateColumns;
 use crate::linear::chunk::{StashedWork, Work, chunks};
 use crate::linear::{CHUNK, ChunkedParams};
 use crate::tile::{Acc, Stages, Warpgroup};

@@ -4,7 +4,7 @@ use super::gates::Shares;
 use super::pairs::PairShares;
 use super::products::{MmaSync, Scaled};
 use super::tiles::{Places, Scalars, Stage, TileUnits, Tiles};
-use super::{BackwardParams, BackwardSettings, Step, ends, own_channel};
+use super::{BackwardParams, BackwardSettings, Step, ends};
 use crate::Block;
 use crate::DType::{BF16, F16};
 use crate::arch::{
@@ -12,6 +12,7 @@ use crate::arch::{
 };
 use crate::dtype::type_of;
 use crate::linear::CHUNK;
+use crate::linear::chunk::warp_column;
 use crate::tile::{Acc, Frag, Stash, Tile, Warpgroup};
 
 kernel! {
@@ -132,7 +133,7 @@ fn go_back<T: Half, const D: usize, const THREADS: u32>(
     if step.warpgroup.index == 0 {
         step.write_scores();
     }
-    let by_keys = if is_whole { turntable(step.tiles).read_transposed(0, own_channel()) } else { Frag::zero() };
+    let by_keys = if is_whole { turntable(step.tiles).read_transposed(0, warp_column()) } else { Frag::zero() };
 
     // The scores are there, and W may take the turntable's place.
     sync_threads(THREADS);

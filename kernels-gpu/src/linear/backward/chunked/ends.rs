@@ -1,12 +1,13 @@
 //! The state's gradient at the two ends of a segment.
 
+use super::BackwardParams;
 use super::gates::Shares;
-use super::{BackwardParams, own_channel};
 use crate::Tensor;
 use crate::arch::{fma, lane_id, sync_threads, thread_idx, warp_vote_all};
 use crate::linear::backward::finite_or_zero;
 use crate::linear::chunk::Work;
-use crate::linear::chunk::state::StateColumns;
+use crate::linear::chunk::state_columns::StateColumns;
+use crate::linear::chunk::warp_column;
 use crate::tile::{Acc, lanes_sum};
 
 /// A summary starts from zero, unless its segment is the last.
@@ -18,7 +19,7 @@ pub fn load_last<const D: usize>(params: &BackwardParams, work: &Work) -> Acc<D>
         (_, true) => (Tensor::absent(), 0),
     };
     if source.is_given() {
-        StateColumns::new(&params.chunked, *work, own_channel()).load(&source, slot)
+        StateColumns::new(&params.chunked, *work, warp_column()).load(&source, slot)
     } else {
         Acc::zero()
     }
@@ -34,7 +35,7 @@ pub fn store_first<const D: usize>(
 ) {
     let (p, gradients) = (&params.chunked.op, &params.gradients);
     let (segment, job) = (&work.segment, &work.segment.job);
-    let columns = StateColumns::new(&params.chunked, *work, own_channel());
+    let columns = StateColumns::new(&params.chunked, *work, warp_column());
     if params.is_summary {
         return columns.store_in_workspace(grad_state, &params.chunked.split.states, segment.boundary - 1);
     }

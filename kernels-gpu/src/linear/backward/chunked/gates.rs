@@ -11,14 +11,13 @@ use crate::arch::{
     Half, exp2, lane_id, pin, pin_struct, prefetch_l2, sync_threads, thread_idx, warp_shuffle_idx, warp_shuffle_xor,
 };
 use crate::linear::chunk::factors::Gates;
+use crate::linear::chunk::factors::PerToken;
 use crate::linear::gate::LOWEST_LOG2;
 use crate::linear::{CHUNK, Params};
 use crate::tile::{Array, Place, prefix_sum};
 
 /// The lowest log2 of a linear gate. Its terms are divided by it, and so must stay well within f32.
 const LOWEST_LINEAR_LOG2: f32 = -50.0;
-
-type PerToken = Array<f32, { CHUNK as usize }>;
 
 /// The [`StateShares`] of each warp, and the [`PairShares`] of each of the two readers' four warps.
 #[repr(C)]

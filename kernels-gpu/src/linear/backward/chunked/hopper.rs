@@ -10,13 +10,14 @@
 use super::gates::Shares;
 use super::products::{Scaled, Wgmma};
 use super::tiles::{Places, Scalars, Stage, StoredKeyGradients, TileUnits, Tiles};
-use super::{BackwardParams, BackwardSettings, Step, ends, own_channel};
+use super::{BackwardParams, BackwardSettings, Step, ends};
 use crate::DType::{BF16, F16};
 use crate::arch::{
     Half, copy_async_commit, copy_async_wait, elect_one, fence_async_proxy, kernel, pin, sync_threads, sync_warp,
     tma_store_commit, tma_store_wait,
 };
 use crate::dtype::type_of;
+use crate::linear::chunk::warp_column;
 use crate::linear::hopper::origin;
 use crate::linear::{CHUNK, Params};
 use crate::tile::{Barrier, Tile, Warpgroup, init_barriers};
@@ -242,7 +243,7 @@ fn backward<T: Half, const D: usize, const THREADS: u32>(
                 step.prefetch_key_gradients(maps);
             }
         }
-        let by_keys = Scaled(turntable.read_transposed(0, own_channel()), [step.units.grad_state.get::<T>(); 2]);
+        let by_keys = Scaled(turntable.read_transposed(0, warp_column()), [step.units.grad_state.get::<T>(); 2]);
         let (key_gradients, state_shares) = step.through_states(state, by_keys);
         step.leave_state_shares(state_shares);
 

@@ -1,8 +1,9 @@
 //! dQ and dK. A warp has 16 key channels of each, as rows.
 
+use super::Step;
 use super::products::{Cores, Scaled, Sums, Transposed};
-use super::{Step, own_channel};
 use crate::arch::{Half, fma, scheduling_barrier};
+use crate::linear::chunk::warp_column;
 use crate::tile::{Acc, Tile, halve_sums, lanes_sum};
 
 /// A warp's shares of what the state adds to the gradients of the gates and of beta. A lane has two tokens.
@@ -27,7 +28,7 @@ impl ColumnSums {
     fn add_products<T: Half, const D: usize>(mut self, values: &Acc<64>, tile: &Tile<T, 64, D>) -> Self {
         for part in 0..4 {
             let values = values.part::<16>(part);
-            let channels = tile.read_transposed::<16>(16 * part as u32, own_channel()).widen();
+            let channels = tile.read_transposed::<16>(16 * part as u32, warp_column()).widen();
             channels.for_each(|x, at| self.0[4 * part + at.slot()] = fma(x, values[at], self.0[4 * part + at.slot()]));
         }
         self
@@ -41,7 +42,7 @@ impl ColumnSums {
 
 impl<C: Cores, T: Half, const D: usize, const THREADS: u32> Step<'_, C, T, D, THREADS> {
     fn own_channels(tile: &Tile<T, 64, D>) -> Scaled<T, 64> {
-        Scaled(tile.read_transposed(0, own_channel()), [1.0; 2])
+        Scaled(tile.read_transposed(0, warp_column()), [1.0; 2])
     }
 
     /// The terms of dQ and dK with S or dS in them.
@@ -87,8 +88,8 @@ impl<C: Cores, T: Half, const D: usize, const THREADS: u32> Step<'_, C, T, D, TH
         } else {
             grad_k
         };
-        C::write_transposed(&stage.q, own_channel(), &grad_q);
-        C::write_transposed(&stage.k, own_channel(), &grad_k.narrow());
+        C::write_transposed(&stage.q, warp_column(), &grad_q);
+        C::write_transposed(&stage.k, warp_column(), &grad_k.narrow());
     }
 }
 

@@ -44,7 +44,7 @@ use self::gates::Shares;
 use self::tiles::{Places, Scalars, Stage, TileUnits, Tiles};
 use super::{Checkpoints, Gradients};
 use crate::DType;
-use crate::arch::{thread_idx, warp_shuffle_idx, warp_vote_all};
+use crate::arch::{warp_shuffle_idx, warp_vote_all};
 use crate::linear::chunk::Work;
 use crate::linear::{CHUNK, ChunkedParams};
 use crate::tile::Warpgroup;
@@ -90,11 +90,6 @@ struct Step<'a, C, T, const D: usize, const THREADS: u32> {
     /// These two are the call's.
     delta: bool,
     log_gates: bool,
-}
-
-/// The first of the warp's 16 channels.
-fn own_channel() -> u32 {
-    thread_idx() / 32 * 16
 }
 
 impl BackwardParams {

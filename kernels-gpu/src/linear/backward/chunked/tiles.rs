@@ -3,11 +3,13 @@
 use core::array::from_fn;
 
 use super::products::{Cores, Scaled};
-use super::{BackwardParams, Step, own_channel};
+use super::{BackwardParams, Step};
 use crate::arch::{Half, load_global, thread_idx};
 use crate::linear::CHUNK;
 use crate::linear::backward::checkpoints::{CommonUnit, Note, StoredState};
+use crate::linear::chunk::factors::PerToken;
 use crate::linear::chunk::factors::TokenFactors;
+use crate::linear::chunk::warp_column;
 use crate::linear::chunk::{Chunk, StashedWork, Work};
 use crate::tile::{Array, Rows, Stash, Tile, Words, narrow_chunk, widen_chunk};
 use crate::{FloatType, Tensor, Tier};
@@ -43,7 +45,7 @@ pub struct Stage<T, const D: usize> {
 pub struct Scalars {
     /// They are those for betas of 1.
     pub factors: TokenFactors,
-    pub betas: Array<f32, { CHUNK as usize }>,
+    pub betas: PerToken,
     /// The words of its `Note`.
     pub note: Array<f32, 4>,
     pub state: Stash<StoredState, 4>,
@@ -180,7 +182,7 @@ impl<C: Cores, T: Half, const D: usize, const THREADS: u32> Step<'_, C, T, D, TH
 
     /// The warp's key channels of S.
     pub fn load_state(&self) -> Scaled<T, D> {
-        Scaled(self.scalars.state.get().load(own_channel()), [self.note().state_unit; 2])
+        Scaled(self.scalars.state.get().load(warp_column()), [self.note().state_unit; 2])
     }
 
     pub fn store_grad_values(&self) {

@@ -1,10 +1,11 @@
 //! dV, and dS at the chunk's start. A warp has 16 value channels of each, as rows.
 
+use super::Step;
 use super::products::{Cores, Scaled, Sums, Transposed};
-use super::{Step, own_channel};
 use crate::arch::{Half, exp2, fma, warp_shuffle_idx, warp_vote_all};
 use crate::linear::CHUNK;
 use crate::linear::chunk::recurrence::{project, with_column};
+use crate::linear::chunk::warp_column;
 use crate::tile::{Acc, Place, Tile};
 
 impl<C: Cores, T: Half, const D: usize, const THREADS: u32> Step<'_, C, T, D, THREADS> {
@@ -12,7 +13,7 @@ impl<C: Cores, T: Half, const D: usize, const THREADS: u32> Step<'_, C, T, D, TH
     pub fn narrow_grad_state(&self, grad_state: &Acc<D>, turntable: &Tile<T, D, D>) -> Scaled<T, D> {
         let rows = self.units.grad_state.narrow_in_block::<T, D>(grad_state, THREADS);
         if !self.params.is_summary {
-            turntable.write_on(C::TIER, own_channel(), 0, &rows);
+            turntable.write_on(C::TIER, warp_column(), 0, &rows);
         }
         Scaled(rows, [self.units.grad_state.get::<T>(); 2])
     }
@@ -33,13 +34,13 @@ impl<C: Cores, T: Half, const D: usize, const THREADS: u32> Step<'_, C, T, D, TH
     }
 
     pub fn write_grad_values(&self, grad_v: &Acc<64>) {
-        C::write_transposed(&self.tiles.grad_v, own_channel(), &self.units.grad_v.narrow_in_block(grad_v, THREADS));
+        C::write_transposed(&self.tiles.grad_v, warp_column(), &self.units.grad_v.narrow_in_block(grad_v, THREADS));
     }
 
     fn multiply_back(&self, through_state: Acc<64>, grad_state: Acc<D>) -> (Acc<64>, Acc<D>) {
         let Self { stage, scalars, .. } = *self;
         let factors = &scalars.factors;
-        let grad_out = stage.grad_out.read_transposed::<64>(0, own_channel());
+        let grad_out = stage.grad_out.read_transposed::<64>(0, warp_column());
         let scores_unit = self.units.scores.get::<T>();
         let reading = Sums::<C, T, 64>::from(through_state).add(
             Scaled(grad_out, [1.0; 2]),
@@ -69,7 +70,7 @@ impl<C: Cores, T: Half, const D: usize, const THREADS: u32> Step<'_, C, T, D, TH
         let mut grad_v = Acc::zero();
         for token in (0..warp_shuffle_idx((job.span.len - self.first).min(CHUNK), 0)).rev() {
             let q_factor = factors.q_factor.get(token);
-            let read = Place::rows().map(|row| q_factor * stage.grad_out.get(token, own_channel() + row));
+            let read = Place::rows().map(|row| q_factor * stage.grad_out.get(token, warp_column() + row));
             let query = stage.q.read_row(token);
             grad_state = grad_state.map(|x, at| fma(query[at], read[at.half()], x));
 
