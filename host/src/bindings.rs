@@ -1,7 +1,7 @@
 //! The ops' parameters as data, from which the command makes its flags and Python its schemas, and the way in which Python
 //! and candle launch them. It is no part of the interface.
 
-pub use crate::op::{Framework, launch_in};
+pub use crate::framework::{Framework, launch_in};
 use crate::{DType, Error, Result, StatePool, View, ViewMut};
 
 /// What a parameter holds. Each kind takes the [`Value`] of the same name.

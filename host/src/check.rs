@@ -13,7 +13,7 @@ pub const INDICES: &[DType] = &[DType::I32, DType::U32, DType::I64];
 
 /// The most elements along one dimension. Kernels count in 32 bits, and may count a tile past the end.
 pub const MAX_SIZE: usize = (1 << 31) - (1 << 16);
-/// The most channels in a head of either attention.
+/// The most channels in a head of linear or int8 attention.
 pub const MAX_HEAD_DIM: usize = 256;
 
 /// A tensor with the name that the user knows it by.

@@ -43,6 +43,7 @@ mod conformance;
 mod cust_interop;
 mod device;
 mod error;
+mod framework;
 mod linear;
 mod matmul;
 mod mla;

@@ -8,7 +8,7 @@ use crate::planner::Planner;
 use crate::{DType, Device, Error, Plan, Result, Tensor, View, ViewMut};
 
 /// Stands for the workspace in a plan that is only looked at.
-const UNALLOCATED: u64 = 256;
+pub(crate) const UNALLOCATED: u64 = 256;
 
 /// One output of a call.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -140,55 +140,6 @@ pub trait Op: Definition {
     }
 }
 
-/// A framework that owns a call's memory and its stream.
-pub trait Framework {
-    /// Its own errors.
-    type Error;
-
-    /// Turns one of ours into those.
-    fn error(error: Error) -> Self::Error;
-
-    /// A new contiguous tensor. The outputs are asked for first, in order, and then any workspace.
-    fn allocate(&self, dtype: DType, shape: &[usize]) -> Result<ViewMut<'_>, Self::Error>;
-
-    /// Whether the call shall run, now that its plan is known.
-    fn approves(&self, plan: &Plan, outputs: &[OutputSpec]) -> Result<bool, Self::Error>;
-
-    /// Calls `launch` with its stream, on this thread.
-    fn launch(&self, launch: impl FnOnce(*mut c_void) -> Result<()>) -> Result<(), Self::Error>;
-}
-
-/// [`Op::outputs`], [`Op::plan`] and [`Op::launch`] with one check, and with one plan unless that needs a workspace. It
-/// returns the number of outputs.
-///
-/// # Safety
-/// As for [`Op::launch`], on the framework's stream and tensors.
-pub unsafe fn launch_in<F: Framework>(op: &impl Op, device: &Device, framework: &F) -> Result<usize, F::Error> {
-    let checked = op.check().map_err(F::error)?;
-    let specs = checked.outputs();
-    let outputs = specs.iter().map(|spec| framework.allocate(spec.dtype, &spec.shape));
-    let outputs: Vec<_> = outputs.collect::<Result<_, _>>()?;
-    let call = Call::with_specs(&checked, device, &outputs, &specs).map_err(F::error)?;
-    let plan = call.plan(UNALLOCATED).map_err(F::error)?;
-    if framework.approves(&plan, &specs)? {
-        let bytes = plan.workspace_bytes();
-        let workspace = (bytes > 0).then(|| framework.allocate(DType::U8, &[bytes])).transpose()?;
-        framework.launch(|stream| {
-            if device.checks_indices {
-                checked.check_indices()?;
-            }
-            // SAFETY: the caller's promise is the same.
-            unsafe {
-                match &workspace {
-                    Some(workspace) => call.launch(workspace, stream),
-                    None => call.execute(&plan, None, stream),
-                }
-            }
-        })?;
-    }
-    Ok(specs.len())
-}
-
 /// Runs `op` into new tensors.
 pub(crate) fn run_all(op: &impl Op, device: &Device) -> Result<Vec<Tensor>> {
     let allocate = |spec: OutputSpec| Tensor::empty(device, spec.dtype, &spec.shape);
@@ -203,7 +154,7 @@ pub(crate) fn run_owned(op: &impl Op, device: &Device) -> Result<(Tensor, Option
 }
 
 /// A call whose tensors have passed every check but that of the indices.
-struct Call<'c, C> {
+pub(crate) struct Call<'c, C> {
     op: &'c C,
     device: &'c Device,
     outputs: Vec<&'c View<'c>>,
@@ -216,7 +167,7 @@ impl<'c, C: Dispatch> Call<'c, C> {
         Self::with_specs(op, device, outputs, &op.outputs())
     }
 
-    fn with_specs(op: &'c C, device: &'c Device, outputs: &'c [ViewMut], specs: &[OutputSpec]) -> Result<Self> {
+    pub fn with_specs(op: &'c C, device: &'c Device, outputs: &'c [ViewMut], specs: &[OutputSpec]) -> Result<Self> {
         let read = op.inputs();
         let mut written = op.updated();
         if specs.len() != outputs.len() {
@@ -233,11 +184,15 @@ impl<'c, C: Dispatch> Call<'c, C> {
         Ok(Self { op, device, outputs: outputs.iter().map(|output| &output.view).collect(), read, written })
     }
 
+    pub fn tensors(&self) -> impl Iterator<Item = &Argument<'c>> {
+        self.read.iter().chain(&self.written)
+    }
+
     fn has_work(&self) -> bool {
         self.written.iter().any(|argument| !argument.view.is_empty())
     }
 
-    fn plan(&self, workspace: u64) -> Result<Plan> {
+    pub fn plan(&self, workspace: u64) -> Result<Plan> {
         let mut planner = Planner::new(self.device, workspace)?;
         if self.has_work() && !matches!(self.device.backend, Backend::Cpu) {
             self.op.plan(&self.outputs, &mut planner)?;
@@ -270,7 +225,7 @@ impl<'c, C: Dispatch> Call<'c, C> {
 
     /// # Safety
     /// As for [`launch`](Self::launch). `plan` must be this call's, for this checked `workspace`.
-    unsafe fn execute(&self, plan: &Plan, workspace: Option<Argument>, stream: *mut c_void) -> Result<()> {
+    pub unsafe fn execute(&self, plan: &Plan, workspace: Option<Argument>, stream: *mut c_void) -> Result<()> {
         // SAFETY: the plan stays inside the checked tensors, which the caller keeps alive and undisturbed.
         unsafe {
             match self.device.backend {
@@ -280,7 +235,7 @@ impl<'c, C: Dispatch> Call<'c, C> {
                 Backend::Sim => {
                     crate::backend::sim::run(plan, &self.read, &[&self.written, workspace.as_slice()].concat())
                 }
-                Backend::Cuda(gpu) => gpu.launch(plan, self.read.iter().chain(&self.written).chain(&workspace), stream),
+                Backend::Cuda(gpu) => gpu.launch(plan, self.tensors().chain(&workspace), stream),
             }
         }
     }
@@ -304,6 +259,6 @@ impl<'c, C: Dispatch> Call<'c, C> {
                 format!("must be contiguous and aligned to 16 bytes, in {}", self.device.memory()),
             ));
         }
-        workspace.check_exclusive(self.read.iter().chain(&self.written).copied())
+        workspace.check_exclusive(self.tensors().copied())
     }
 }

@@ -13,7 +13,7 @@ use crate::{DType, Device, Error, Result};
 pub(crate) type Dimensions = SmallVec<[usize; 6]>;
 
 /// A tensor that an op reads: an address, a type, a shape, and strides in elements.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct View<'a> {
     pub(crate) memory: Memory,
     pub(crate) address: u64,
@@ -23,6 +23,13 @@ pub struct View<'a> {
     /// Whether only the caller's word says whose memory it is.
     pub(crate) is_foreign: bool,
     borrow: PhantomData<&'a [u8]>,
+}
+
+/// `SmallVec` clones element by element, which would be a quarter of a plan's time.
+impl Clone for View<'_> {
+    fn clone(&self) -> Self {
+        Self { shape: SmallVec::from_slice(&self.shape), strides: SmallVec::from_slice(&self.strides), ..*self }
+    }
 }
 
 /// A tensor that an op writes.

@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ferrokern import _native
-from ferrokern._dispatch import Precision, call, declared, define, define_declared, under_autocast
+from ferrokern._dispatch import Arguments, Precision, call, declared, define, define_declared, under_autocast
 
 
 def _fake_attention(
@@ -24,12 +24,13 @@ def _fake_quantize(x: Tensor, per: str, scale: Tensor | None) -> list[Tensor]:
     return [codes, x.new_empty(shape, dtype=torch.float32)] if scale is None else [codes]
 
 
-def _append_in_place(**arguments: Tensor) -> None:
-    _native.run("append_kv_int8", **arguments)
+def _append_in_place(arguments: Arguments) -> None:
+    _native.run("append_kv_int8", arguments)
 
 
-def _appended_to(k_cache: Tensor, v_cache: Tensor, k_scale: Tensor, v_scale: Tensor, **_: Tensor) -> list[Tensor]:
-    return [k_cache, v_cache, *[scale for scale in (k_scale, v_scale) if scale.ndim > 1]]
+def _appended_to(arguments: Arguments) -> list[Tensor]:
+    scales = arguments["k_scale"], arguments["v_scale"]
+    return [arguments["k_cache"], arguments["v_cache"], *[scale for scale in scales if scale.ndim > 1]]
 
 
 _LAYOUTS = {"q": "[B, Sq, H, D]", "v": "[B, Sk, Hk, Dv]"}

@@ -16,9 +16,12 @@ _versions.require("torch", _versions.TORCH, "ferrokern")
 
 Precision = Literal["exact", "fast"]
 Op = Callable[..., Any]
+# An op's arguments by name. Each unpacking into keywords would cost an eager call 0.5 µs.
+Arguments = dict[str, Any]
+Kernel = Callable[[Arguments], Any]
 
 _library = torch.library.Library("ferrokern", "DEF")
-_kernels: dict[Op, Op] = {}
+_kernels: dict[Op, Kernel] = {}
 _backwards: dict[Op, _autograd.Backward | None] = {}
 _names: dict[Op, list[str]] = {}
 # For each op, the layouts of the arguments whose sizes tracing reads.
@@ -46,16 +49,20 @@ def define_declared(op: str, fake: Op, layouts: Mapping[str, str], backward: _au
     )
 
 
+def with_keywords(function: Op) -> Kernel:
+    return lambda arguments: function(**arguments)
+
+
 def define(
     schema: str,
-    kernel: Op,
+    kernel: Kernel,
     fake: Op,
     *,
     layouts: Mapping[str, str] | None = None,
-    written: Callable[..., list[Tensor]] | None = None,
+    written: Callable[[Arguments], list[Tensor]] | None = None,
     backward: _autograd.Backward | None = None,
 ) -> Op:
-    """Registers an op. `kernel`, `fake` and `written` all take its arguments by name.
+    """Registers an op. `fake` takes its arguments as keywords.
 
     `fake` gives empty outputs for tracing, and may rely on the dimensions in `layouts`, such as {"x": "[B, S, H, D]"}.
     `written` picks the arguments that the kernel updates in place. Without `backward`, a backward pass raises.
@@ -64,11 +71,11 @@ def define(
     op = getattr(torch.ops.ferrokern, name).default
     names = _names[op] = [argument.name for argument in op._schema.arguments]
 
-    def by_position(function: Op) -> Op:
+    def by_position(function: Kernel) -> Op:
         # The dispatcher passes arguments by position, and leaves out a default at the end.
-        return lambda *arguments: function(**dict(zip_longest(names, arguments)))
+        return lambda *arguments: function(dict(zip_longest(names, arguments)))
 
-    def checked_fake(**arguments: Any) -> Any:
+    def checked_fake(arguments: Arguments) -> Any:
         # One tensor on the meta device, such as an offloaded weight, would bring a real call here.
         if len(devices := {str(x.device) for x in _autograd.tensors_in(arguments.values())}) > 1:
             raise ValueError(f"the tensors of {name} are on {' and '.join(sorted(devices))}, but must share a device")
@@ -86,12 +93,12 @@ def define(
     return cast(Op, op)
 
 
-def _counting_versions(kernel: Op, written: Callable[..., list[Tensor]]) -> Op:
+def _counting_versions(kernel: Kernel, written: Callable[[Arguments], list[Tensor]]) -> Kernel:
     """The kernel, followed by word to autograd that values which it may have saved have changed."""
 
-    def counting(**arguments: Any) -> Any:
-        result = kernel(**arguments)
-        for tensor in written(**arguments):
+    def counting(arguments: Arguments) -> Any:
+        result = kernel(arguments)
+        for tensor in written(arguments):
             torch.autograd.graph.increment_version(tensor)
         return result
 
@@ -112,7 +119,7 @@ def _check_layouts(op: Op, arguments: Mapping[str, Any]) -> None:
 
 define(
     "backward(Tensor grad, SymInt[] shape) -> Tensor",
-    _autograd.refuse_backward,
+    with_keywords(_autograd.refuse_backward),
     lambda grad, shape: grad.new_empty(shape),
 )
 
@@ -139,9 +146,9 @@ def call(op: Op, /, **arguments: Any) -> Any:
         try:
             with torch._C.DisableTorchFunction():
                 if not (values[0].is_meta or _autograd.tracked(values)):
-                    return _kernels[op](**arguments)
+                    return _kernels[op](arguments)
                 if (backward := _backwards[op]) and not values[0].is_meta:
-                    return _autograd.with_backward(partial(_kernels[op], **arguments), backward, arguments)
+                    return _autograd.with_backward(partial(_kernels[op], arguments), backward, arguments)
         except (AttributeError, TypeError):
             pass  # Nothing has run yet. The dispatcher converts the argument, or names it.
     try:
@@ -163,6 +170,13 @@ def check_choice(name: str, value: object, choices: Any) -> None:
     """For an option that the library sees only at a later call. `choices` is a `Literal`."""
     if value not in get_args(choices):
         raise ValueError(f"{name} is {value!r}, but must be {' or '.join(get_args(choices))}")
+
+
+def refuse_options(options: Mapping[str, object], hints: Collection[str], owner: str = "ferrokern") -> None:
+    """Raises if one of another library's `options` is set, unless it is among the `hints` that change no result."""
+    for name, value in options.items():
+        if value is not None and value is not False and name not in hints:
+            raise ValueError(f"{name} is set, but {owner} has no such option")
 
 
 def preload(device: torch.device | str | int | None = None) -> None:

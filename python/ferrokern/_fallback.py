@@ -1,5 +1,6 @@
 """When a transformers model must run its own code in place of our ops, and the one warning that says so."""
 
+import sys
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -54,3 +55,8 @@ def input_obstacle(name: str, tensor: Tensor) -> str | None:
     if not (tensor.is_cuda or tensor.is_cpu):
         return f"{name} is on {tensor.device.type}"
     return tensor_obstacle(name, tensor, tensor.device)
+
+
+def modeling(layer: Any) -> Any:
+    """The module of transformers that defines the layer."""
+    return sys.modules[type(layer).__module__]

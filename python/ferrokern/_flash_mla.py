@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ferrokern._dispatch import check_layout
+from ferrokern._dispatch import check_layout, refuse_options
 from ferrokern._mla import mla_attention
 
 # It only chooses among FlashMLA's own kernels.
-_HINT = "use_legacy"
+_HINTS = ("use_legacy",)
 
 
 def get_mla_metadata(*_: Any, **__: Any) -> tuple[None, None]:
@@ -34,9 +34,7 @@ def flash_mla_with_kvcache(
 
     The schedule is ignored, and pages may be of any size.
     """
-    for name, value in {"is_fp8_kvcache": is_fp8_kvcache, "indices": indices, **kwargs}.items():
-        if value is not None and value is not False and name != _HINT:
-            raise ValueError(f"{name} is set, but ferrokern has no such option")
+    refuse_options({"is_fp8_kvcache": is_fp8_kvcache, "indices": indices, **kwargs}, _HINTS)
     check_layout("q", q, "[B, Sq, H, D]")
     check_layout("k_cache", k_cache, "[pages, page_size, 1, D]")
     if k_cache.shape[2] != 1:

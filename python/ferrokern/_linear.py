@@ -51,10 +51,10 @@ _backward = define_declared("linear_attention_backward", _fake_gradients, {})
 _plain = define_declared("linear_attention", _fake, _LAYOUTS, _find_gradients)
 _pooled = define(
     f"linear_attention_pool({declared('linear_attention', ['initial_state'])}) -> Tensor",
-    lambda **arguments: _native.run("linear_attention", **arguments)[0],
+    lambda arguments: _native.run("linear_attention", arguments)[0],
     lambda **arguments: _fake(**arguments)[0],
     layouts=_LAYOUTS,
-    written=lambda initial_state, **_: [initial_state],
+    written=lambda arguments: [arguments["initial_state"]],
 )
 
 

@@ -13,10 +13,10 @@ _LAYOUTS = {"qkv": "[B, S, C]", "z": "[B, S, H, V]"}
 _plain = define_declared("gated_delta_mixer", lambda z, **_: [z.new_empty(z.shape)], _LAYOUTS)
 _stateful = define(
     f"gated_delta_mixer_states({declared('gated_delta_mixer', ['conv_state', 'state'])}) -> Tensor",
-    lambda **arguments: _native.run("gated_delta_mixer", **arguments)[0],
+    lambda arguments: _native.run("gated_delta_mixer", arguments)[0],
     lambda z, **_: z.new_empty(z.shape),
     layouts=_LAYOUTS,
-    written=lambda conv_state, state, **_: [conv_state, state],
+    written=lambda arguments: [arguments["conv_state"], arguments["state"]],
 )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ferrokern import _layers, _native
-from ferrokern._dispatch import Precision, call, define, define_declared, under_autocast
+from ferrokern._dispatch import Precision, call, define, define_declared, under_autocast, with_keywords
 
 _store = _layers.Store(_native.MlaProjection)
 
@@ -50,13 +50,13 @@ _plain = define_declared("mla_expand", _fake_plain, {"hidden": "[B, S, M]", "w_u
 _attention = define_declared("mla_attention", _fake_attention, {"q": "[B, Sq, H, R + P]"})
 _compress = define(
     f"mla_compress(Tensor hidden, Tensor cos, Tensor sin, bool expands, int[] sizes, {_layers.SCHEMA}) -> Tensor[]",
-    _compress_kernel,
+    with_keywords(_compress_kernel),
     _fake_compress,
     layouts={"hidden": "[B, S, M]"},
 )
 _expand = define(
     f"mla_decompress(Tensor latent, Tensor? rotated, int[] sizes, {_layers.SCHEMA}) -> Tensor[]",
-    _expand_kernel,
+    with_keywords(_expand_kernel),
     _fake_expand,
     layouts={"latent": "[B, S, R + P]"},
 )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ferrokern._attention import attention
-from ferrokern._dispatch import check_layout
+from ferrokern._dispatch import check_layout, refuse_options
 
 # These only choose among SageAttention's own kernels.
 _SAGE_HINTS = ("qk_quant_gran", "pv_accum_dtype", "quantization_backend", "smooth_k", "smooth_v")
@@ -27,10 +27,7 @@ def sageattn(
 
     The original drops keywords that it does not know, such as `attn_mask`. Here one that is set raises.
     """
-    for name, option in kwargs.items():
-        is_off = option is None or option is False or (name == "dropout_p" and option == 0)
-        if not is_off and name not in _SAGE_HINTS:
-            raise ValueError(f"{name} is set, but sageattn has no such option")
+    refuse_options(kwargs | {"dropout_p": kwargs.get("dropout_p") or None}, _SAGE_HINTS, "sageattn")
     if tensor_layout not in ("HND", "NHD"):
         raise ValueError(f"tensor_layout is {tensor_layout!r}, but must be HND or NHD")
     heads_first = tensor_layout == "HND"

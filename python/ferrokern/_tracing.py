@@ -1,7 +1,9 @@
-"""Code that torch.compile cannot trace, and need not."""
+"""What code must know of being traced, by torch.compile or otherwise."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -13,3 +15,9 @@ def constant(function: Function) -> Function:
     """
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def may_read(tensor: torch.Tensor) -> bool:
+    """Whether the host may wait for a tensor's values, and act on them. A graph would keep those of this one call."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return not (is_traced or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))

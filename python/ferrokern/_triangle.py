@@ -6,7 +6,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from ferrokern import _fallback, _layers, _native, _triangle_layer
-from ferrokern._dispatch import Precision, call, check_choice, define, under_autocast
+from ferrokern._dispatch import Precision, call, check_choice, define, under_autocast, with_keywords
 
 Direction = Literal["incoming", "outgoing"]
 GateInput = Literal["raw", "normalized"]
@@ -28,7 +28,7 @@ def _kernel(
 
 _update = define(
     f"triangle_update(Tensor pair, Tensor? mask, bool residual, str? precision, {_layers.SCHEMA}) -> Tensor",
-    _kernel,
+    with_keywords(_kernel),
     lambda pair, **_: pair.new_empty(pair.shape),
 )
 

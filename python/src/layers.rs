@@ -63,9 +63,12 @@ impl TriangleUpdate {
     fn new(weights: Option<Weights<'_>>, names: Vec<String>, keywords: Option<&Bound<PyDict>>) -> PyResult<Self> {
         let options: TriangleOptions = options(keywords)?;
         let Some(weights) = weights else { return Ok(Self(Layer::Live { names, options })) };
-        snapshot(&weights, &options.prefix, &["layer_norm_in.weight", "norm_in.weight"], |device, views| {
-            Ok(Self(Layer::Snapshot(ferrokern::TriangleUpdate::new(device, views, &options)?.into())))
-        })
+        snapshot(
+            &weights,
+            &options.prefix,
+            &["layer_norm_in.weight", "norm_in.weight", "norm_start.weight"],
+            |device, views| Ok(Self(Layer::Snapshot(ferrokern::TriangleUpdate::new(device, views, &options)?.into()))),
+        )
     }
 
     fn call<'py>(

@@ -14,12 +14,12 @@ use crate::torch::{Outputs, raise};
 
 macro_rules! ops {
     ($($name:literal: $op:ident,)*) => {
-        /// Runs the op called `op`.
-        #[pyfunction(signature = (op, /, **keywords))]
-        pub fn run<'py>(op: &str, keywords: Option<&Bound<'py, PyDict>>) -> Outputs<'py> {
+        /// Runs the op called `op`, with its `arguments` by name.
+        #[pyfunction]
+        pub fn run<'py>(op: &str, arguments: &Bound<'py, PyDict>) -> Outputs<'py> {
             match op {
                 $($name => {
-                    let arguments = Arguments::new($op::PARAMETERS, keywords)?;
+                    let arguments = Arguments::new($op::PARAMETERS, Some(arguments))?;
                     let torch = arguments.device()?;
                     torch.run(&$op::from_values(arguments.values(&torch)?).map_err(raise)?)
                 })*

@@ -22,7 +22,14 @@ At last the river meets the sea, where the tide pushes salt water inland twice a
 
 
 def smol(attention, device):
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, attn_implementation=attention, dtype=torch.float32)
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            SMOL, attn_implementation=attention, dtype=torch.float32
+        )
+    except OSError:
+        if device == "cuda":
+            pytest.skip("this GPU machine cannot download the model")
+        raise
     return model.to(device), transformers.AutoTokenizer.from_pretrained(SMOL, padding_side="left")
 
 

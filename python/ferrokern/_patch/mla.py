@@ -1,6 +1,5 @@
 """The attention of DeepSeek-V2, V3 and their kin: our KV projection, and decoding on the latent cache."""
 
-import sys
 from typing import Any
 
 import torch
@@ -87,7 +86,7 @@ def forward(layer: Any, precision: Precision | None, /, *arguments: Any, **optio
             ), None
         expanded = list(_mla.expand(projection, sizes, latent, rotated))
 
-    theirs = sys.modules[type(layer).__module__]
+    theirs = _fallback.modeling(layer)
     attend = theirs.ALL_ATTENTION_FUNCTIONS.get_interface(
         layer.config._attn_implementation, theirs.eager_attention_forward
     )
@@ -124,7 +123,7 @@ def _rope(layer: Any) -> str | None:
 
 def _queries(layer: Any, hidden: Tensor, positions: Any) -> tuple[Tensor, Tensor]:
     """[B, H, S, Dn] and [B, H, S, P], from the model's own modules and functions."""
-    theirs = sys.modules[type(layer).__module__]
+    theirs = _fallback.modeling(layer)
     if layer.q_lora_rank is None:
         q = layer.q_proj(hidden)
     else:

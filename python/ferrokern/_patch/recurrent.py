@@ -1,6 +1,5 @@
 """What the hybrid models' recurrent layers share: the convolution, the cache, and packed sequences."""
 
-import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -37,13 +36,8 @@ def read_call(
     return Call(hidden_states, cache_params if cache is None else cache, attention_mask, cu_seq_lens_q, seq_idx, others)
 
 
-def _modeling(layer: Any) -> Any:
-    """The module of transformers that defines the layer."""
-    return sys.modules[type(layer).__module__]
-
-
 def activation(layer: Any, name: str) -> Any:
-    return _modeling(layer).ACT2FN[name]
+    return _fallback.modeling(layer).ACT2FN[name]
 
 
 def obstacle(layer: Any, call: Call, weights: Iterable[str], head_dim: int) -> str | None:
@@ -89,7 +83,7 @@ def undoable_tokens(layer: Any, cache: Any) -> int:
 
 
 def mask_padding(layer: Any, call: Call, tokens: Tensor) -> Tensor:
-    masked: Tensor = _modeling(layer).apply_mask_to_padding_states(tokens, call.attention_mask)
+    masked: Tensor = _fallback.modeling(layer).apply_mask_to_padding_states(tokens, call.attention_mask)
     return masked
 
 
@@ -104,7 +98,7 @@ def convolve(layer: Any, call: Call, channels: Tensor) -> Tensor:
 
 
 def _convolve_as_the_model(layer: Any, channels: Tensor, cache: Any, kwargs: dict[str, Any]) -> Any:
-    theirs = _modeling(layer)
+    theirs = _fallback.modeling(layer)
     conv = layer.conv1d
     if hasattr(theirs, "causal_conv1d_forward"):
         return theirs.causal_conv1d_forward(conv, channels, cache, layer.layer_idx, layer.activation, **kwargs)

@@ -17,11 +17,9 @@ _KNOWN_CLASSES = (
     "transformers.integrations.finegrained_fp8.FP8Linear",
 )
 # The models' own copies of the plain layers. A class of such a name counts only if it is from the layer's package.
-_MLA_MODELS = ("AXK1", "BailingHybrid", "DeepseekV2", "DeepseekV3", "Glm4MoeLite", "KimiLinear", "MiniCPM3", "Youtu")
 _OWN_CLASSES = (
     *("EsmFoldLinear", "Linear", "OpenfoldLinear"),
     *("EsmFold2LayerNorm", "FusedLayerNorm", "LayerNorm", "OpenFoldLayerNorm"),
-    *[f"{model}RMSNorm" for model in _MLA_MODELS],
 )
 _FP8_BLOCK = 128
 _FP8_SCALES = (*FLOATS, getattr(torch, "float8_e8m0fnu", None))  # PyTorch has this type from 2.7.
@@ -77,8 +75,9 @@ def float_weight(module: Any, dtype: torch.dtype) -> Tensor:
 
 def _call_obstacle(name: str, module: Any, layer: Any) -> str | None:
     kind = type(module)
-    # Each gated delta net has its own copy of one gated norm.
-    is_own = kind.__name__.endswith("RMSNormGated") or kind.__name__ in _OWN_CLASSES
+    # Each gated delta net has its own copy of one gated norm, and each MLA model of the plain one.
+    own_norm = type(layer).__name__.removesuffix("Attention") + "RMSNorm"
+    is_own = kind.__name__.endswith("RMSNormGated") or kind.__name__ in (*_OWN_CLASSES, own_norm)
     if (
         not (is_own and package_of(module) == package_of(layer))
         and f"{kind.__module__}.{kind.__name__}" not in _KNOWN_CLASSES

@@ -1,8 +1,8 @@
 """The forward of a patched layer, which chooses between our ops and the model's own code at each call.
 
-The file of a model, or of a family of them, has `OLDEST_TRANSFORMERS`, and two functions that take the layer and then
-the arguments of its forward: `obstacle` says why our ops cannot serve the call, if they cannot, and `forward` serves
-it, at a precision.
+The file of a model, or of a family of them, has `LAYERS`, `OLDEST_TRANSFORMERS`, and two functions that take the layer
+and then the arguments of its forward: `obstacle` says why our ops cannot serve the call, if they cannot, and `forward`
+serves it, at a precision.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,8 @@ MODELS: dict[str, Any] = {
 
 
 def oldest_transformers(kind: str) -> tuple[int, int]:
-    """The oldest release in which a kind of layer can be patched. That of a family's first model is older."""
+    """The oldest release in which a kind of layer can be patched."""
+    # These two work on older releases than the rest of their families.
     is_first = kind in ("DeepseekV3Attention", "Qwen3NextGatedDeltaNet")
     return _versions.TRANSFORMERS if is_first else MODELS[kind].OLDEST_TRANSFORMERS
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ferrokern import _tracing
+
 
 @dataclass
 class VisibleKeys:
@@ -40,8 +42,7 @@ def visible_keys(layer: Any, mask: Any, batch: int, queries: int, keys: int) -> 
             return None
         dense = mask[:, 0].expand(batch, -1, -1)
 
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    if is_traced or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not _tracing.may_read(mask):
         return _as_pages(dense[:, 0]) if queries == 1 and dense.dtype == torch.bool else None
     return _remembered(layer, mask, dense)
 

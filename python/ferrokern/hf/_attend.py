@@ -1,6 +1,5 @@
 """The function that transformers calls for attention, which picks the op for each call."""
 
-import sys
 from typing import Any
 
 import torch
@@ -118,7 +117,7 @@ def _own_attention(
     extras = [name for name, option in options.items() if name != "dropout" and _changes_attention(name, option)]
     own: Any = sdpa_attention_forward
     if extras or _autograd.in_forward_mode():
-        own = getattr(sys.modules[type(module).__module__], "eager_attention_forward", own)
+        own = getattr(_fallback.modeling(module), "eager_attention_forward", own)
     is_sdpa = own is sdpa_attention_forward
     if is_sdpa and (lost := [name for name in extras if name in _HONOURED]):
         raise refuse(f"{lost[0]} in this call, which needs a model with an eager_attention_forward")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ferrokern import _tracing
 from ferrokern.hf._mask import Mask
 
 
@@ -46,7 +47,7 @@ def padding_of(mask: Mask, queries: int, device: torch.device) -> Padding | None
     keys = real.shape[1]
     end = keys if mask.filled is None else mask.filled
     end = end.to(device) if isinstance(end, Tensor) else end
-    is_readable = _may_wait_for(real) and not (queries == 1 and mask.filled is not None)
+    is_readable = _tracing.may_read(real) and not (queries == 1 and mask.filled is not None)
     if is_readable and real.all():
         return Padding(mask.window)
 
@@ -70,10 +71,6 @@ def padding_of(mask: Mask, queries: int, device: torch.device) -> Padding | None
 def real_keys_first(real: Tensor) -> Padding:
     """For one query a sequence, which sees just the `real` keys."""
     return Padding(key_order=_inverse(_places(real)), kv_lens=real.sum(1))
-
-
-def _may_wait_for(tensor: Tensor) -> bool:
-    return not (torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def _is_one_run(real: Tensor, queries: int) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ferrokern import _native
-from ferrokern._dispatch import define, is_watched
+from ferrokern._dispatch import define, is_watched, with_keywords
 
 
 def _fake(q: Tensor, v: Tensor, **_: Any) -> Tensor:
@@ -19,7 +19,7 @@ _op = define(
     " Tensor(d!) v_scale, Tensor(e!)? k_offset, SymInt? filled, Tensor? slots, Tensor? kv_lens, Tensor? kv_starts,"
     " Tensor? block_table, int? window, float? softmax_scale, float? softcap, Tensor? sinks, str? precision,"
     " bool is_first) -> Tensor",
-    _native.cache_step,
+    with_keywords(_native.cache_step),
     _fake,
     layouts={"q": "[B, H, S, D]", "v": "[B, Hk, S, Dv]"},
 )

@@ -42,7 +42,7 @@ pub struct Gpu {
     pub properties: Properties,
     /// Whether a kernel's blocks move in while the earlier kernel ends: programmatic dependent launch.
     has_dependent_launch: bool,
-    /// Whether it is of compute capability 9.0, whatever it plans for.
+    /// Whether it runs as Hopper. The environment can turn that off, and `planning_for` cannot.
     is_hopper: bool,
     /// The primary context, which PyTorch and the runtime API use too.
     context: Handle,
