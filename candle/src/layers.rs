@@ -6,6 +6,7 @@ use ferrokern::{MlaOptions, TriangleOptions, View};
 
 use crate::autograd::attach_refusal;
 use crate::launch::{Input, Launcher, Output, with_views};
+use crate::memory::our_device;
 
 /// As [`with_views`], for tensors that are only read.
 fn reading<R>(
@@ -28,13 +29,15 @@ fn pack<'w, Layer>(
     prefix: &str,
     build: impl for<'v> FnOnce(&ferrokern::Device, Vec<(&str, View<'v>)>) -> ferrokern::Result<Layer>,
 ) -> Result<Layer> {
-    let own = weights.into_iter().filter(|(name, _)| name.as_ref().starts_with(prefix));
-    let own: Vec<_> = own.map(|(name, weight)| Ok((name, weight.to_device(device)?))).collect::<Result<_>>()?;
+    let own = Vec::from_iter(weights.into_iter().filter(|(name, _)| name.as_ref().starts_with(prefix)));
+    // The library reads what it needs where it lies. candle could not upload every type.
+    let home = own.first().map_or(&Device::Cpu, |(_, weight)| weight.device());
+    let own: Vec<_> = own.iter().map(|(name, weight)| Ok((name, weight.to_device(home)?))).collect::<Result<_>>()?;
     let named = Vec::from_iter(own.iter().map(|(name, weight)| (name.as_ref(), weight)));
-    reading(device, &named, |views, launcher| {
+    reading(home, &named, |views, _| {
         // Packing runs on the default stream, which does not wait for candle's.
-        device.synchronize()?;
-        build(&launcher.ours, named.iter().map(|(name, _)| *name).zip(views).collect()).map_err(Error::wrap)
+        home.synchronize()?;
+        build(&our_device(device)?, named.iter().map(|(name, _)| *name).zip(views).collect()).map_err(Error::wrap)
     })
 }
 
