@@ -1,4 +1,4 @@
-//! `ferrokern demo`: the four ops at their contract shapes, and those that are built on them.
+//! `ferrokern demo`: the four ops on small inputs, and those that are built on them.
 
 use std::io::Write;
 use std::path::Path;

@@ -14,7 +14,6 @@ fn name(artifact: &Artifact) -> Option<&'static str> {
         ("ferrokern", true, false) => Some("ferrokern"),
         ("ferrokern", false, true) => Some("test-instructions"),
         ("ops", ..) => Some("test-ops"),
-        ("kernels", ..) => Some("benchmarks"),
         _ => None,
     }
 }
@@ -24,8 +23,7 @@ pub fn gather(folder: &Path) -> Result<()> {
     shell.change_dir(root());
     shell.create_dir(folder)?;
 
-    let targets =
-        "-p ferrokern -p ferrokern-cli -p ferrokern-benches --bin ferrokern --tests --bench kernels".split(' ');
+    let targets = "-p ferrokern -p ferrokern-cli --bin ferrokern --tests".split(' ');
     let messages = cmd!(shell, "cargo build --release {targets...} --message-format json-render-diagnostics").read()?;
     for message in Message::parse_stream(messages.as_bytes()) {
         if let Message::CompilerArtifact(artifact) = message?
