@@ -18,7 +18,8 @@ from .models import TINY
 SHAPES = [(8192, 7168, 512, 128, 128), (16384, 2048, 512, 16, 128), (16384, 2560, 256, 40, 64)]
 SHAPES += [(65536, 1024, 128, 8, 64), (64, 7168, 512, 128, 128)]
 # The token counts between those, at the sizes of DeepSeek-V3 and V2-Lite.
-SHAPES += [(t, m, 512, h, 128) for m, h in [(7168, 128), (2048, 16)] for t in (1, 16, 256, 1100, 2900)]
+TOKENS = (1, 4, 16, 128, 256, 400, 600, 800, 1100, 1700, 2900)
+SHAPES += [(t, m, 512, h, 128) for m, h in [(7168, 128), (2048, 16)] for t in TOKENS]
 
 
 def expand(harness: Harness, shape: tuple[int, ...], dtype: torch.dtype) -> None:

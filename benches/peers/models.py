@@ -76,7 +76,7 @@ def pair_layer(harness: Harness, transformers: Any) -> None:
 
 
 def run(harness: Harness) -> None:
-    import transformers  # Only this suite needs it.
+    import transformers  # Imported late, as the ops' suites run without it.
 
     sizes: dict[str, Any] = TINY if harness.dry_run else {}
     experts: dict[str, Any] = {"num_experts": 2, "num_experts_per_tok": 1} if harness.dry_run else {}

@@ -81,7 +81,7 @@ def run(harness: Harness) -> None:
         unusual = {f"pages of {page}": partial(make, page=page) for page in (1, 3, 4)}
         compare(harness, f"{name} D128, pages of 16", make(page=16), unusual)
 
-    neighbours = {(64, 64): [(64, 32)], (128, 128): [(128, 32), (192, 128)], (256, 256): [(384, 384), (512, 512)]}
+    neighbours = {(64, 64): [(64, 32)], (128, 128): [(128, 32), (192, 128)], (256, 256): [(512, 512)]}
     for (c, h), widths in neighbours.items():
         unusual = {f"C{width[0]} H{width[1]}": partial(update, n, *width) for width in widths}
         compare(harness, f"triangle N{n} C{c} H{h}", update(n, c, h), unusual)
