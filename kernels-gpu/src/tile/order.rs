@@ -73,7 +73,7 @@ impl Sizes {
     }
 }
 
-/// A product's tiles in the order of [`grouped_tile`], with its divisions prepared.
+/// A product's tiles in the order of `grouped_tile`, with its divisions prepared.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct TileOrder {
