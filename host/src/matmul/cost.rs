@@ -23,8 +23,9 @@ const PARTIAL_SUMS_A_CLOCK: f64 = 190.0;
 /// Clusters take about 1000 clocks longer to start, and save a few percent.
 const SHORTEST_IN_CLUSTERS: f64 = 40_000.0;
 
-/// A product on Hopper in tiles of `height` × `width`, each of so many `steps`.
-pub fn hopper_clocks(sizes: Sizes, tile @ [height, width]: [u32; 2], steps: u32, planner: &Planner) -> f64 {
+/// A product on Hopper in tiles of `height` × `width`.
+pub fn hopper_clocks(sizes: Sizes, tile @ [height, width]: [u32; 2], planner: &Planner) -> f64 {
+    let steps = sizes.k_len.div_ceil(GEMM_STEP_K);
     let tiles = sizes.tiles(tile);
     let rows = height.min(sizes.rows);
     let bytes = f64::from(2 * GEMM_STEP_K * (rows + width));
@@ -40,12 +41,12 @@ pub fn hopper_clocks(sizes: Sizes, tile @ [height, width]: [u32; 2], steps: u32,
 /// The best tile for a product on Hopper with no transposed operand, and its clocks.
 pub fn hopper_tile(sizes: Sizes, planner: &Planner) -> ([u32; 2], f64) {
     let tiles = [256, 192, 128, 64].into_iter().flat_map(|width| [128, 96, 64].map(|height| [height, width]));
-    cheapest(tiles.map(|tile| (tile, hopper_clocks(sizes, tile, sizes.k_len.div_ceil(GEMM_STEP_K), planner))))
+    cheapest(tiles.map(|tile| (tile, hopper_clocks(sizes, tile, planner))))
 }
 
 /// Whether a product on Hopper is long enough to gain by multicast.
 pub fn repays_clusters(sizes: Sizes, tile: [u32; 2], planner: &Planner) -> bool {
-    hopper_clocks(sizes, tile, sizes.k_len.div_ceil(GEMM_STEP_K), planner) > SHORTEST_IN_CLUSTERS
+    hopper_clocks(sizes, tile, planner) > SHORTEST_IN_CLUSTERS
 }
 
 /// The best tile for a product in the Ampere tier, and its clocks.

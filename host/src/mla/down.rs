@@ -75,7 +75,7 @@ fn whole_rows(
     named("latent", &out).check_mappable().ok()?;
     let sizes = sizes_of(&hidden, 1);
     let whole_row = [GEMM_ROWS, passes * COMPRESS_PASS + COMPRESS_ROTATED];
-    let clocks = hopper_clocks(sizes, whole_row, sizes.k_len.div_ceil(GEMM_STEP_K), planner);
+    let clocks = hopper_clocks(sizes, whole_row, planner);
     (clocks < hopper_split_k(sizes_of(&hidden, weight.shape[1]), planner).1).then(|| {
         let maps = CompressMaps {
             hidden: operand_map(&hidden, false),
@@ -153,7 +153,8 @@ fn hopper_split_k(sizes: Sizes, planner: &Planner) -> (SplitK, f64) {
         // More splits than fill one wave only add partial sums.
         let most = (planner.multiprocessors() / sizes.tiles(tile).max(1)).clamp(2, MAX_SPLITS as usize) as u32;
         (1..=most.min(steps)).map(move |splits| {
-            let product = hopper_clocks(Sizes { sides: splits, ..sizes }, tile, steps.div_ceil(splits), planner);
+            let split = Sizes { sides: splits, k_len: sizes.k_len.div_ceil(splits), ..sizes };
+            let product = hopper_clocks(split, tile, planner);
             (SplitK { tile, splits }, product + reduction_clocks(sizes, splits))
         })
     }))

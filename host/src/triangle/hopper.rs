@@ -27,10 +27,12 @@ pub fn kernels(&Settings { channels, hidden, .. }: &Settings, dtype: DType) -> R
     found.map(Into::into).ok_or_else(|| format!("none of them has C = {channels} with H = {hidden}"))
 }
 
-/// How many neighbouring channels of the pair a thread of each projection takes at a time.
-pub fn channels_per_load(settings: &Settings, dtype: DType) -> [u32; 2] {
-    let per_load = |kernel: Projection| if kernel.settings.is_staged() { 2 } else { 16 / dtype.size() as u32 };
-    kernels(settings, dtype).map_or([2; 2], |kernels| kernels.map(per_load))
+/// How many neighbouring channels of the pair a thread takes at a time, in either projection.
+pub fn channels_per_load(settings: &Settings, dtype: DType) -> u32 {
+    match kernels(settings, dtype) {
+        Ok([kernel, _]) if !kernel.settings.is_staged() => 16 / dtype.size() as u32,
+        _ => 2,
+    }
 }
 
 /// The kernels for a call.

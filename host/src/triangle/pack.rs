@@ -174,12 +174,12 @@ impl<'v> Packed<'v> {
     pub fn plan(&self, layer: &Layer, planner: &mut Planner) -> Result<()> {
         let [norm_in, norm_out, proj_a, proj_b, gate_a, gate_b, out_proj, out_gate] = &layer.parts;
         let in_f16 = |scaling| if self.matrices.dtype == DType::F16 { scaling } else { RowScaling::None };
-        let [input_order, gate_order] = match self.format {
+        let pair_per_load = match self.format {
             Format::Hopper { pair_type } => super::hopper::channels_per_load(&self.settings, pair_type),
-            _ => [2; 2],
+            _ => 2,
         };
         let input = |linear, side, is_gate| PackLayer {
-            columns_per_chunk: input_order,
+            columns_per_chunk: pair_per_load,
             scaling: in_f16(if is_gate { RowScaling::None } else { RowScaling::WeightsAndBias }),
             ..self.pack_layer(linear, Some(norm_in), self.input_placement(side, is_gate))
         };
@@ -188,7 +188,7 @@ impl<'v> Packed<'v> {
             let plain = PackLayer { scaling: in_f16(RowScaling::Weights), ..self.pack_layer(linear, norm, placement) };
             let Format::Hopper { pair_type } = self.format else { return plain };
             let rows_per_chunk = 16 / pair_type.size() as u32;
-            let columns_per_chunk = if is_gate { gate_order } else { 2 };
+            let columns_per_chunk = if is_gate { pair_per_load } else { 2 };
             PackLayer { rows_per_chunk, columns_per_chunk, centres_rows: !is_gate, ..plain }
         };
         let layers = [

@@ -115,5 +115,5 @@ fn fused(hidden: &View, weights: [&View; 3], out: &View, sizes: Sizes, planner: 
     let [down, up @ ..] = weights.map(|weight| operand_map(weight, false));
     let maps = FusedMaps { hidden: operand_map(hidden, false), down, up, out: result_map(out) };
     let params = FusedParams { tiles: sizes.in_tiles([GEMM_ROWS, 256]), columns: out.shape[3] as u32 };
-    planner.launch_persistent(kernel, [sizes.tiles([GEMM_ROWS, 256]), 1], maps, params)
+    planner.launch_persistent(kernel, [params.tiles.count as usize, 1], maps, params)
 }

@@ -83,7 +83,7 @@ pub fn expand(call: &Call, weights: &Layer, step: Expansion, planner: &mut Plann
             scale,
         };
         let kernel = MLA_UP_HOPPER.get(|kernel| kernel.dtype == latent.dtype);
-        return planner.launch_persistent(kernel, [sizes.tiles([GEMM_ROWS, UP_WIDTH]), 1], maps, params);
+        return planner.launch_persistent(kernel, [params.tiles.count as usize, 1], maps, params);
     }
 
     // The heads are the products' batch.
